@@ -21,7 +21,7 @@ MASKS = {
 }
 
 
-def random_case(device, world_size, seed):
+def random_case(device, world_size, seed, transport):
     rng = np.random.default_rng([seed, world_size])
 
     def pick(*choices):
@@ -35,6 +35,7 @@ def random_case(device, world_size, seed):
         "head_parallel": pick("auto", *(size for size in divisors if size <= heads[0])),
         "stages": pick(None, 1, 2, 3, 5),
         "node_size": pick(None, *range(1, world_size + 1)),
+        "transport": transport,
     }
     if arguments["stages"] is None:
         arguments["cluster"] = pick(None, Cluster(buffer_bytes=2**17 if device == "cuda" else 2**14))
@@ -47,9 +48,13 @@ def check_all(world_size, pairs, device):
         case.check(results, dense)
 
 
-def test_random_masks_and_arguments_match(device):
+@pytest.mark.parametrize(
+    ("device", "transport"),
+    [("cpu", "auto"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("torch", "auto"))],
+)
+def test_random_masks_and_arguments_match(device, transport):
     for world_size, count in RANDOM_CASES[device].items():
-        check_all(world_size, [random_case(device, world_size, seed) for seed in range(count)], device)
+        check_all(world_size, [random_case(device, world_size, seed, transport) for seed in range(count)], device)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 #include <cuda_fp16.h>
 
 #include <cmath>
+#include <cstring>
 #include <type_traits>
 
 #include "comm/launch.h"
@@ -14,9 +15,11 @@ namespace {
 template <typename T>
 using WideOf = std::conditional_t<sizeof(T) == 2, float, T>;
 
+// Held as whole words. Halves would be unpacked right behind their load, and the next load would wait for that.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Vector {
-  T values[kCount];
+  using Word = std::conditional_t<sizeof(T) == 2 && kCount % 2 == 0, uint32_t, T>;
+  Word words[sizeof(T) * kCount / sizeof(Word)];
 };
 
 template <typename T, int kCount>
@@ -40,17 +43,21 @@ struct Total {
       if (higher) peak = part.lse;
     }
     weight = weight * old + share;
+    T values[kCount];
+    memcpy(values, &part.vector, sizeof(values));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] = sums[i] * old + share * Wide(part.vector.values[i]);
+    for (int i = 0; i < kCount; ++i) sums[i] = sums[i] * old + share * Wide(values[i]);
   }
 
   template <typename T>
   __device__ Vector<T, kCount> rounded(bool averaged) {
-    Vector<T, kCount> result;
     if (kMerges && weight != 0) scale([share = 1 / weight](Wide sum) { return sum * share; });
     if (averaged && weight != 0) scale([&](Wide sum) { return sum / weight; });
+    T values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) result.values[i] = T(sums[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = T(sums[i]);
+    Vector<T, kCount> result;
+    memcpy(&result, values, sizeof(values));
     return result;
   }
 
