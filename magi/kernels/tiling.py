@@ -56,9 +56,14 @@ def cut(length: int, tile: int, used: Integers, starts: Integers) -> Axis:
 
 
 def partition(stages: Stages, tile: tuple[int, int]) -> tuple[Axis, list[Axis]]:
-    """Tiles for the queries, which all stages share, and for each stage's keys. `tile[0]` divides `tile[1]`."""
-    queries, keys = stages.cached(("partition", tile[1]), lambda: _partition(stages, tile[1]))
-    return queries if tile[0] == tile[1] else Axis(_edges(queries.edges, tile[0]), queries.holes), keys
+    """Tiles for the queries, which all stages share, and for each stage's keys. One size divides the other."""
+    larger = max(tile)
+    queries, keys = stages.cached(("partition", larger), lambda: _partition(stages, larger))
+
+    def divided(axis: Axis, size: int) -> Axis:
+        return axis if size == larger else Axis(_edges(axis.edges, size), axis.holes)
+
+    return divided(queries, tile[0]), [divided(axis, tile[1]) for axis in keys]
 
 
 def _partition(stages: Stages, tile: int) -> tuple[Axis, list[Axis]]:
