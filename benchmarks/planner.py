@@ -16,13 +16,12 @@ from magi.kernels.hopper.work import BACKWARD_TILE, FORWARD_TILE
 from magi.kernels.interface import Stages
 from magi.kernels.schedule import schedule
 from magi.kernels.tiling import partition
-from magi.parallel.executor import GRANULE
 from magi.planner.cost import SPLIT_LAUNCHES
+from magi.planner.geometry import TILE
 from magi.planner.layout import Layout, checked_settings, lay_out
 from magi.planner.placement import Placement
-from magi.planner.routes import rank_stages
 from magi.planner.stages import halves, keys_for, local_masks
-from magi.planner.timeline import play
+from magi.planner.timeline import Durations, play
 from magi.planner.traffic import traffic
 from workloads import TOKENS, Workload
 
@@ -42,9 +41,8 @@ COLUMNS = (
 
 
 def rank_masks(layout: Layout, pool: int) -> list[Mask]:
-    queries, keys = layout.context_queries, layout.context_keys
-    stages = rank_stages(layout.demand, keys, layout.pipeline.shares, pool)
-    return local_masks(layout.mask, queries, keys, [(stage.starts, stage.lengths) for stage in stages], pool)
+    arrivals = [(stage.starts, stage.lengths) for stage in layout.stages(pool)]
+    return local_masks(layout.mask, layout.context_queries, layout.context_keys, arrivals, pool)
 
 
 def plan(workload: Workload, world_size: int) -> tuple[Layout, float]:
@@ -69,12 +67,12 @@ def tile_steps(masks: list[Mask], *, backward: bool) -> list[float]:
     return steps
 
 
-def counted(layout: Layout) -> tuple[np.ndarray, float]:
-    """The most steps of a pool, forward and backward; and the timeline's seconds with the kernels timed by steps."""
+def counted_durations(layout: Layout) -> tuple[np.ndarray, Durations]:
+    """The most steps of a pool, forward and backward; and the cost model's durations with kernels timed by steps."""
     steps: tuple[list[list[float]], list[list[float]]] = [], []
     for pool in range(layout.context_queries.world_size):
         own, *others = rank_masks(layout, pool)
-        early, late = halves(own, keys_for(own, layout.pipeline.early_pairs, GRANULE))
+        early, late = halves(own, keys_for(own, layout.pipeline.early_pairs, TILE))
         steps[0].append(tile_steps([own, *others], backward=False))
         steps[1].append(tile_steps([late, *others, early], backward=True))
 
@@ -84,7 +82,13 @@ def counted(layout: Layout) -> tuple[np.ndarray, float]:
     )
     first = backward[-1] + (SPLIT_LAUNCHES - 1) * model.rates.launch if layout.pipeline.early_pairs else None
     durations = model.durations(layout.pipeline)._replace(forward=forward, backward=backward[:-1], early=first)
-    return np.array([max(map(sum, side)) for side in steps]), sum(play(durations))
+    return np.array([max(map(sum, side)) for side in steps]), durations
+
+
+def counted(layout: Layout) -> tuple[np.ndarray, float]:
+    """Those steps, and the timeline's seconds."""
+    steps, durations = counted_durations(layout)
+    return steps, sum(play(durations))
 
 
 def min_heap_rows(mask: Mask, world_size: int) -> float:

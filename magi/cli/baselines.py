@@ -69,7 +69,7 @@ def zigzag(lengths: list[int], world_size: int) -> Placement:
 
 
 def _planned(layout: Layout) -> Method:
-    return Method(layout, partial(rank_stages, layout.demand, layout.context_keys, layout.pipeline.shares))
+    return Method(layout, layout.stages)
 
 
 def _ring(layout: Layout) -> Method:

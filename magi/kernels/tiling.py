@@ -73,8 +73,22 @@ def _partition(stages: Stages, tile: int) -> tuple[Axis, list[Axis]]:
         first_query, first_key, sizes = document_starts(slices)
         large = sizes > tile // 2
         q_starts.append(first_query[large])
-        keys.append(cut(length, tile, slices[:, 2:4], first_key[large]))
+        k_starts = first_key[large]
+        if len(stages.slices) > 1:
+            k_starts = np.concatenate([k_starts, _whole_tiles(slices[:, 2:4], tile)])
+        keys.append(cut(length, tile, slices[:, 2:4], k_starts))
+    if len(stages.slices) > 1:
+        q_starts[0] = np.concatenate(
+            [q_starts[0], _whole_tiles(np.concatenate([s[:, :2] for s in stages.slices]), tile)]
+        )
     return cut(stages.q_len, tile, np.concatenate([slices[:, :2] for slices in stages.slices]), q_starts[0]), keys
+
+
+def _whole_tiles(ranges: Integers, tile: int) -> Integers:
+    """The starts of the stretches between the ranges' ends that are a whole number of tiles long."""
+    ends = np.unique(ranges)
+    starts: Integers = ends[:-1][np.diff(ends) % tile == 0]
+    return starts
 
 
 def _edges(cuts: Integers, tile: int) -> Integers:

@@ -3,8 +3,9 @@
 The cost model (magi/planner/timeline.py) plays the same order of events, so the two change together.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -18,125 +19,119 @@ from magi.comm.transport import Tensors
 from magi.kernels.interface import Backend, Options, Pair, Positions, Spare, Stages
 from magi.kernels.merging import join_sink
 from magi.mask.slices import Integers
-from magi.parallel.heads import HeadExchange
-from magi.parallel.links import Link
-from magi.parallel.pipelines import Arrivals, Returns, buffers_like
+from magi.parallel.pipelines import Arrivals, Returns, Wait, buffers_like
 from magi.parallel.wiring import Wiring, wire
+from magi.planner.geometry import TILE
 from magi.planner.layout import Layout
 from magi.planner.stages import halves, keys_for, local_masks
+from magi.planner.timeline import outlasted
 from magi.tensors import wide_type
-
-# The local keys are split for backward at a multiple of the kernels' key tile.
-GRANULE = 128
 
 
 class Executor:
     """One rank's routes and masks. `forward` and `backward` are collective, and check nothing."""
 
     def __init__(self, layout: Layout, group: ProcessGroup | None, wiring: Wiring | None = None) -> None:
-        rank, stages, make_route, spare_sms = wiring or wire(layout, group)
-        pool, lane = divmod(rank, layout.head_parallel)
-        arrivals = [(stage.starts, stage.lengths) for stage in stages]
+        wiring = wiring or wire(layout, group)
+        self._layout, self._rank, self._spare_sms = layout, wiring.rank, wiring.spare_sms
+        self._pipeline, self._wire = layout.pipeline, layout.settings.cluster.wire
+        pool, arrivals = wiring.rank // layout.head_parallel, [(stage.starts, stage.lengths) for stage in wiring.stages]
         # Stage 0 is this rank's own keys, and `_links[i]` brings those of stage i + 1.
         self._masks = local_masks(layout.mask, layout.context_queries, layout.context_keys, arrivals, pool)
         self._locate = partial(_positions, layout, pool, arrivals)
         self._stages = Stages(self._masks, self._locate)
-        self._links = [Link(stage, lane, layout.head_parallel, make_route, relays=layout.relays) for stage in stages]
-        self._pipeline, self._wire, self._spare_sms = layout.pipeline, layout.settings.cluster.wire, spare_sms
-        self._exchanges = None
-        if layout.head_parallel > 1:
-            self._exchanges = (
-                HeadExchange(layout.lanes.query_heads, layout.queries.counts, rank, make_route),
-                HeadExchange(layout.lanes.key_heads, layout.keys.counts, rank, make_route),
-            )
+        self._links, self._waves = wiring.connect(layout)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, backend: Backend, options: Options
     ) -> tuple[Tensor, Tensor, Tensors | None]:
-        """Returns `out` and `lse`; and under head parallelism also q, k, v, out and lse as the lane had them.
+        """Returns `out` and `lse`; and under head parallelism also q, k, v, out and lse as each wave had them.
 
         `options` are for all heads. Their `max_logits` get the largest of what this rank has computed.
         """
-        if self._exchanges is None:
-            return *self._attend(q, k, v, backend, options), None
-        queries, keys = self._exchanges
-        q, k, v = _together(lambda: [queries.pool(q), keys.pool(k), keys.pool(v)])
-        own = queries.own_options(options)
-        results = self._attend(q, k, v, backend, own)
-        if options.max_logits is not None and own.max_logits is not None:
-            maxima = queries.own(options.max_logits)
-            maxima.copy_(own.max_logits.view_as(maxima))
-        out, lse = _together(lambda: [queries.spread(x) for x in results])
-        return out, lse, (q, k, v, *results)
+        if self._waves is None:
+            return *self._attend(backend, q, k, v, options), None
+        return self._waves.forward(q, k, v, options, partial(self._attend, backend))
 
     def backward(
         self, saved: Tensors, dout: Tensor, dlse: Tensor | None, backend: Backend, options: Options
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`saved` is q, k, v, out and lse: those that `forward` returned, if any, and else the rank's own."""
-        if self._exchanges is None:
-            dq, dk, dv = self._differentiate(saved, dout, dlse, backend, options, wide=False)
+        if self._waves is None:
+            dq, dk, dv = self._differentiate(backend, saved, dout, dlse, options)
             return dq, dk.to(dq.dtype), dv.to(dq.dtype)
-        queries, keys = self._exchanges
-        # Ranks may differ in whether lse has a gradient, but not in what they send.
-        gradients = dout, dout.new_zeros(dout.shape[:2], dtype=saved[4].dtype) if dlse is None else dlse
-        dout, dlse = _together(lambda: [queries.pool(x) for x in gradients])
-        dq, dk, dv = self._differentiate(saved, dout, dlse, backend, queries.own_options(options), wide=keys.shared)
-        dtype = dk.dtype if keys.shared else dq.dtype
-        dq, dk, dv = _together(lambda: [queries.spread(dq), keys.spread(dk.to(dtype)), keys.spread(dv.to(dtype))])
-        return dq, dk.to(dq.dtype), dv.to(dq.dtype)
+        return self._waves.backward(saved, dout, dlse, options, partial(self._differentiate, backend))
 
-    def _spare(self, x: Tensor, *transfers: Callable[[], object] | None) -> Spare | None:
-        """The multiprocessors that these transfers need, until they end."""
-        if not (self._spare_sms and x.is_cuda and any(transfers)):
+    @cached_property
+    def _outlasted(self) -> set[str]:
+        return outlasted(self._layout.prediction().spans, self._rank) if self._links else set()
+
+    def _spare(self, kernel: str, x: Tensor, *transfers: Wait) -> Spare | None:
+        """The multiprocessors that these transfers need.
+
+        A kernel that takes them back when the transfers end cannot end before those. So one that is predicted to be
+        through sooner does without them, by naming its own stream.
+        """
+        if not (self._spare_sms and x.is_cuda and transfers):
             return None
+        if kernel in self._outlasted:
+            return Spare(self._spare_sms, torch.cuda.current_stream(x.device))
         with aside(x), watching():
-            for wait in filter(None, transfers):
+            for wait in transfers:
                 wait()
             return Spare(self._spare_sms, torch.cuda.current_stream(x.device))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, backend: Backend, options: Options) -> Pair:
+    def _attend(
+        self, backend: Backend, q: Tensor, k: Tensor, v: Tensor, options: Options, beside: Sequence[Wait] = ()
+    ) -> Pair:
         arrivals = Arrivals(self._links, (k, v))
         attention = backend.forward(q, v.shape[-1], self._stages, options)
-        for stage in range(len(self._links) + 1):
-            keys = arrivals.next() if stage else (k, v)
+        for stage, keys in enumerate(chain([(k, v)], arrivals)):
             with record_function(f"magi: forward stage {stage}"):
-                attention.run(stage, *keys, spare=self._spare(k, arrivals.pending))
+                attention.run(stage, *keys, spare=self._spare(f"forward {stage}", k, *beside, *arrivals.pending))
         return join_sink(*attention.finish(), options.sink)
 
     @cached_property
     def _backward_stages(self) -> Stages:
         """The local keys that run first, under the first fetch, are a stage of their own, which is listed last."""
         own, *others = self._masks
-        early, late = halves(own, keys_for(own, self._pipeline.early_pairs, GRANULE))
+        early, late = halves(own, keys_for(own, self._pipeline.early_pairs, TILE))
         locate = partial(self._locate, early=early.shape[1])
         return Stages([late, *others, early], locate) if early.shape[1] else self._stages
 
     def _differentiate(
-        self, saved: Tensors, dout: Tensor, dlse: Tensor | None, backend: Backend, options: Options, *, wide: bool
+        self,
+        backend: Backend,
+        saved: Tensors,
+        dout: Tensor,
+        dlse: Tensor | None,
+        options: Options,
+        beside: Sequence[Wait] = (),
+        wide: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """dk and dv are wide if asked, or if other ranks add to them."""
         q, k, v, out, lse = saved
-        arrivals = Arrivals(self._links, (k, v))
+        arrivals, returns = Arrivals(self._links, (k, v)), Returns(self._links, (k, v), narrow=self._wire == "input")
         attention = backend.backward(q, out, lse, dout, dlse, self._backward_stages, options)
         totals = buffers_like((k, v), len(k), wide_type(k.dtype)) if wide or self._links else None
         early = len(k) - self._backward_stages.k_lens[0]
 
-        def run_own(stage: int, rows: slice, beside: Callable[[], object] | None) -> Pair:
-            into = totals and (totals[0][rows], totals[1][rows])
-            with record_function("magi: backward stage 0"):
-                return attention.run(stage, k[rows], v[rows], into=into, spare=self._spare(k, beside))
+        def run(stage: int, keys: Pair, into: Pair | None) -> Pair:
+            is_early = stage > len(self._links)
+            with record_function(f"magi: backward stage {0 if is_early else stage}"):
+                transfers = *beside, *arrivals.pending, *returns.pending
+                spare = self._spare(f"backward {'early' if is_early else stage}", k, *transfers)
+                return attention.run(stage, *keys, into=into, spare=spare)
+
+        def run_own(stage: int, rows: slice) -> Pair:
+            return run(stage, (k[rows], v[rows]), totals and (totals[0][rows], totals[1][rows]))
 
         if early:
-            run_own(len(self._links) + 1, slice(early), arrivals.pending)
-        returns = Returns(self._links, (k, v), narrow=self._wire == "input")
-        for stage in range(1, len(self._links) + 1):
-            keys = arrivals.next()
-            with record_function(f"magi: backward stage {stage}"):
-                attention.run(
-                    stage, *keys, into=returns.buffer(), spare=self._spare(k, arrivals.pending, returns.pending)
-                )
+            run_own(len(self._links) + 1, slice(early))
+        for stage, keys in enumerate(arrivals, 1):
+            run(stage, keys, returns.buffer())
             returns.send()
-        gradients = run_own(0, slice(early, None), returns.pending)
+        gradients = run_own(0, slice(early, None))
         dq = attention.finish()
         if totals:
             returns.add_to(totals)
@@ -149,9 +144,3 @@ def _positions(layout: Layout, pool: int, arrivals: Sequence[tuple[Integers, Int
     others = [np.repeat(starts, lengths) + expand(lengths)[1] for starts, lengths in arrivals]
     keys = [own[early:], *others, own[:early]] if early else [own, *others]
     return Positions(layout.context_queries.indices(pool) + (k_len - q_len), keys)
-
-
-def _together(start: Callable[[], list[Callable[[], Tensor]]]) -> Tensors:
-    """Starts several exchanges, and then waits for them."""
-    with record_function("magi: head exchange"):
-        return tuple(finish() for finish in start())

@@ -1,6 +1,11 @@
-"""Keys in and gradients out, stage by stage, each through two buffers: one in use and one on the wire."""
+"""Keys in and gradients out, stage by stage, each through two buffers. A rank waits only when it needs one.
 
-from collections.abc import Callable, Sequence
+Ranks differ in how their work divides among the stages, and a transfer starts when the last has asked for it. So every
+transfer is asked for as early as its buffer allows, and awaited as late.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.profiler import record_function
@@ -9,6 +14,8 @@ from magi.comm.transport import Returning, Tensors
 from magi.kernels.interface import Pair
 from magi.parallel.links import Link
 from magi.tensors import wide_type
+
+Wait = Callable[[], object]  # Orders the current stream after a transfer.
 
 
 def buffers_like(own: Pair, rows: int, dtype: torch.dtype) -> Pair:
@@ -24,57 +31,56 @@ def _alternating(links: Sequence[Link], own: Pair, dtype: torch.dtype) -> list[P
 
 
 class Arrivals:
-    """The other ranks' keys and values, always asked for one stage ahead. `pending` waits for that stage."""
+    """The other ranks' keys and values, by stage. `pending` are the fetches under way."""
 
     def __init__(self, links: Sequence[Link], own: Pair) -> None:
         self._links, self._own, self._buffers = links, own, _alternating(links, own, own[0].dtype)
-        self._stage = 0
-        self.pending = self._ask()
+        self.pending: deque[Wait] = deque()
+        self._ask(0)
+        self._ask(1)
 
-    def next(self) -> Pair:
-        assert self.pending, "every stage has been taken"
-        self.pending()
-        self._stage += 1
-        self.pending = self._ask()
-        return self._buffers[self._stage - 1]
+    def __iter__(self) -> Iterator[Pair]:
+        for index, buffer in enumerate(self._buffers):
+            self.pending.popleft()()
+            yield buffer
+            self._ask(index + 2)
 
-    def _ask(self) -> Callable[[], object] | None:
-        if self._stage == len(self._links):
-            return None
-        with record_function(f"magi: fetch stage {self._stage + 1}"):
-            return self._links[self._stage].fetch(self._own, self._buffers[self._stage])
+    def _ask(self, index: int) -> None:
+        if index < len(self._links):
+            with record_function(f"magi: fetch stage {index + 1}"):
+                self.pending.append(self._links[index].fetch(self._own, self._buffers[index]))
 
 
 class Returns:
-    """The gradients of the other ranks' keys, which go home while the next stage works. `pending` waits for that."""
+    """The gradients of the other ranks' keys, which go home while later stages work."""
 
     def __init__(self, links: Sequence[Link], own: Pair, *, narrow: bool) -> None:
         self._links, self._own, self._wide = links, own, wide_type(own[0].dtype)
         self._buffers, self._wire = _alternating(links, own, self._wide), own[0].dtype if narrow else self._wide
         self._stage = 0
-        self._last: Returning | None = None
-        self._earlier: Tensors = ()  # The sum of what came back before the last stage.
+        self._under_way: deque[Returning] = deque()
+        self._earlier: Tensors = ()  # The sum of what came back before the last two stages.
 
     @property
-    def pending(self) -> Callable[[], object] | None:
-        return self._last.wait if self._last else None
+    def pending(self) -> list[Wait]:
+        return [returning.wait for returning in self._under_way]
 
     def buffer(self) -> Pair:
-        """Where the current stage writes its gradients."""
+        """Where the current stage writes its gradients, once those of the stage before the last have left it."""
+        if len(self._under_way) == 2:
+            rows = len(self._own[0])
+            self._earlier = self._earlier or tuple(x.zero_() for x in buffers_like(self._own, rows, self._wide))
+            self._under_way.popleft().add_to(self._earlier)
         return self._buffers[self._stage]
 
     def send(self) -> None:
         with record_function(f"magi: return stage {self._stage + 1}"):
-            if self._last:
-                rows = len(self._own[0])
-                self._earlier = self._earlier or tuple(x.zero_() for x in buffers_like(self._own, rows, self._wide))
-                self._last.add_to(self._earlier)
-            self._last = self._links[self._stage].give_back(self.buffer(), self._wire)
+            self._under_way.append(self._links[self._stage].give_back(self._buffers[self._stage], self._wire))
         self._stage += 1
 
     def add_to(self, totals: Pair) -> None:
         """Adds all that has come back for this rank's keys."""
-        if self._last:
-            self._last.add_to(totals)
         for total, earlier in zip(totals, self._earlier, strict=False):
             total += earlier
+        while self._under_way:
+            self._under_way.popleft().add_to(totals)

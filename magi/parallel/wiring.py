@@ -9,9 +9,10 @@ from torch.distributed import ProcessGroup
 from magi.comm import Route
 from magi.comm.native.meeting import connect
 from magi.comm.transport import Options
-from magi.parallel.links import MakeRoute
+from magi.parallel.links import Link, MakeRoute
+from magi.parallel.waves import Waves
 from magi.planner.layout import Layout, Settings
-from magi.planner.routes import Stage, rank_stages
+from magi.planner.routes import Stage
 
 
 class Wiring(NamedTuple):
@@ -20,10 +21,16 @@ class Wiring(NamedTuple):
     make_route: MakeRoute
     spare_sms: int
 
+    def connect(self, layout: Layout) -> tuple[list[Link], Waves | None]:
+        """Makes the rank's routes, in the same order on all ranks: a link for each stage, then the head exchange."""
+        lanes = layout.head_parallel
+        links = [Link(stage, self.rank % lanes, lanes, self.make_route, relays=layout.relays) for stage in self.stages]
+        return links, Waves(layout, self.rank, self.make_route) if lanes > 1 else None
+
 
 def wire(layout: Layout, group: ProcessGroup | None) -> Wiring:
     rank = 0 if group is None else group.rank()
-    stages = rank_stages(layout.demand, layout.context_keys, layout.pipeline.shares, rank // layout.head_parallel)
+    stages = layout.stages(rank // layout.head_parallel)
     return Wiring(rank, stages, route_maker(layout.settings, group), layout.settings.cluster.spare_sms)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from magi.planner.cluster import Cluster
 from magi.planner.lanes import Lanes
-from magi.planner.timeline import Durations, Span, play
+from magi.planner.timeline import Durations, Exchange, Span, Wave, play
 from magi.planner.traffic import Totals
 
 # What a spare multiprocessor costs a kernel: one of an H100's 132.
@@ -21,6 +21,8 @@ QUERY_PAIRS, KEY_PAIRS = (300, 0), (160, 280)
 STAGE_SLOWDOWN = 1.035
 # Splitting the local work of backward in two costs this many launches' worth.
 SPLIT_LAUNCHES = 4
+# A further wave costs this many in forward, as its kernel ends unevenly, and twice as many in backward.
+WAVE_LAUNCHES = 1.5
 # The stages' sizes to try: those before the full size, that size, and those after. The first and the last are small,
 # as only the local work hides the first fetch and the last return.
 RAMPS = (((), 1, ()), ((1,), 1, ()), ((1,), 2, (1,)), ((1, 3), 6, (3, 1)))
@@ -45,6 +47,7 @@ class Pipeline(NamedTuple):
     shares: tuple[int, ...]  # The proportions in which the other ranks' keys arrive.
     # In backward, the local pairs that run first, under the first fetch. The rest run last, under the last return.
     early_pairs: float
+    in_waves: bool = False  # Whether a head exchange goes in the lanes' waves, or all at once.
 
 
 class Rates:
@@ -53,22 +56,42 @@ class Rates:
     def __init__(self, lanes: Lanes, tokens: int, head_dim: int, cluster: Cluster, lanes_share_node: bool) -> None:
         self.lanes, self.tokens, self.cluster = lanes, tokens, cluster
         self.head_bytes, self.launch = 2 * head_dim, cluster.launch_us * 1e-6
-        query_heads, key_heads, inputs, output = lanes.most
+        query_heads, key_heads, *_ = lanes.most
         operations, a_pass = query_heads * head_dim * 1e-12, 1e-9 / cluster.memory_gbps
         self.a_pair = 4 * operations / cluster.forward_tflops, 10 * operations / cluster.backward_tflops
         self.row_bytes = 2 * key_heads * self.head_bytes
         self.a_key_row, self.all_queries = self.row_bytes * a_pass, tokens * query_heads * self.head_bytes * a_pass
 
         # Each byte that lanes exchange is also read and written once more, to be packed or unpacked.
-        a_byte = 1e-9 / (cluster.node_gbps if lanes_share_node else cluster.network_gbps) + 2 * a_pass
-        a_head = tokens / len(lanes.query_heads) * self.head_bytes * a_byte
-        self.exchanges = (inputs * a_head + 3 * self.launch, output * a_head + self.launch) if inputs else (0, 0)
+        a_head = tokens / len(lanes.query_heads) * self.head_bytes
+        link_gbps = cluster.node_gbps if lanes_share_node else cluster.network_gbps
+        self._a_head = Exchange(a_head * 1e-9 / link_gbps, a_head * 2 * a_pass)
+
+    def waves(self, *, several: bool) -> list[Wave]:
+        lanes, (wire, copy) = self.lanes, self._a_head
+        waves: list[Wave] = []
+        for part in (lanes.waves if several else [lanes]) if len(lanes.query_heads) > 1 else ():
+            heads, _, inputs, keys, output = part.most
+            share, adds = heads / lanes.most[0], bool(waves) and lanes.one_key_head
+            inputs += 0 if adds else keys
+            # A wave on the key head of another writes wide gradients of its own, which take three passes to add.
+            extra = WAVE_LAUNCHES * self.launch * bool(waves)
+            waves.append(
+                Wave(
+                    share,
+                    Exchange(inputs * wire + (1 if adds else 2) * self.launch, inputs * copy),
+                    Exchange(output * wire + self.launch, output * copy),
+                    (extra, 2 * extra + 8 * adds * self.tokens * self.a_key_row),
+                )
+            )
+        return waves
 
     def least_seconds(self, pairs: int, pools: int) -> float:
         """The time for a mask's pairs if moving keys cost nothing. It spares planning the splits that cannot win."""
         forward, backward = (pairs / pools + self.tokens * (QUERY_PAIRS[i] + KEY_PAIRS[i]) for i in (0, 1))
         kernels = (forward * self.a_pair[0] + backward * self.a_pair[1]) * (STAGE_SLOWDOWN if pools > 1 else 1)
-        return kernels + 2 * (sum(self.exchanges) + self.launch) + 5 * self.all_queries
+        exposed = sum(sum(wave.inputs + wave.output) for wave in self.waves(several=pools == 1)[:1])
+        return kernels + 2 * (exposed + self.launch) + 5 * self.all_queries
 
 
 class Model:
@@ -82,6 +105,7 @@ class Model:
         # The queries that have remote pairs: about twice as many as if each saw all the keys received.
         self._resumed = np.minimum(tokens, 2 * totals.remote_pairs / np.maximum(totals.received, 1))
         self._sent = totals.sent_in_node + totals.sent_by_network
+        self.most_bytes = float(max(totals.received.max(), self._sent.max())) * rates.row_bytes  # In all stages.
 
         # A collective ends when its busiest link does. The relays' hop follows the direct one.
         from_node = totals.received - totals.received_by_network - totals.forwarded
@@ -95,12 +119,15 @@ class Model:
     def best(self, stages: int | None) -> tuple[Pipeline, float]:
         """The fastest pipeline of `stages` stages, or of any number that the buffers allow, and its time."""
         rows = int(self.totals.received.max())
-        if rows == 0 or stages is not None:
-            pipeline = self.pipeline((1,) * min(stages or 0, rows))
+        if rows == 0:
+            # With stages, each wave would fetch keys and wait for the other pools, which costs what it saves.
+            choices = [Pipeline((), 0, in_waves) for in_waves in (False, True)[: len(self.rates.lanes.waves)]]
+            return min((sum(play(self.durations(pipeline))), pipeline) for pipeline in choices)[::-1]
+        if stages is not None:
+            pipeline = self.pipeline((1,) * min(stages, rows))
             return pipeline, sum(play(self.durations(pipeline)))
 
-        most_bytes = max(rows, self._sent.max()) * self.rates.row_bytes
-        fewest = min(math.ceil(most_bytes / self.rates.cluster.buffer_bytes), rows)
+        fewest = min(math.ceil(self.most_bytes / self.rates.cluster.buffer_bytes), rows)
         timed: list[tuple[float, Pipeline]] = []
         for before, size, after in RAMPS:
             # The ramps take part of the rows, so fewer stages of the full size may do.
@@ -116,7 +143,7 @@ class Model:
         return bool(self._wire * max(shares) / sum(shares) <= self.totals.local_pairs.min() * self.a_pair[0])
 
     def pipeline(self, shares: tuple[int, ...]) -> Pipeline:
-        exposed = self._latency + self._wire * shares[0] / sum(shares) - 2 * self.rates.all_queries if shares else 0
+        exposed = self._latency + self._wire * shares[0] / sum(shares) - 2 * self.rates.all_queries
         return Pipeline(shares, exposed / self.a_pair[1] if exposed > SPLIT_LAUNCHES * self.rates.launch else 0)
 
     def durations(self, pipeline: Pipeline) -> Durations:
@@ -146,7 +173,7 @@ class Model:
             sent=shares * (self._sent * rates.a_key_row),
             queries=rates.all_queries,
             keys=rates.tokens * rates.a_key_row,
-            exchanges=rates.exchanges,
+            waves=rates.waves(several=pipeline.in_waves),
             slowdown=rates.cluster.spare_sms * SHARE_OF_ONE_SM,
         )
 

@@ -4,6 +4,9 @@ import numpy as np
 
 from magi.mask.slices import KEYS, QUERIES, Integers, areas
 
+# The rows in a tile of the kernels. A tile takes its time whether full or not, so long runs are cut in whole ones.
+TILE = 128
+
 _DIRECTIONS = {QUERIES: np.array([1, 1, 0, 0, -1, -1]), KEYS: np.array([0, 0, 1, 1, 1, 1])}
 
 

@@ -11,8 +11,10 @@ from typing import Literal, NamedTuple
 from magi.mask import Mask, checks
 from magi.planner.cluster import Cluster
 from magi.planner.cost import Model, Prediction, Rates
+from magi.planner.geometry import TILE
 from magi.planner.lanes import lanes_of
 from magi.planner.placement import Placement, Placer, Style, checked_style, contiguous
+from magi.planner.routes import Stage, rank_stages
 from magi.planner.traffic import traffic
 
 _DEFAULT_CLUSTER = Cluster()
@@ -54,6 +56,12 @@ class Layout:
     def keys(self) -> Placement:
         same = self.context_keys is self.context_queries
         return self.queries if same else self.context_keys.divided(self.head_parallel)
+
+    def stages(self, pool: int) -> list[Stage]:
+        """The routes of a rank of the context: in whole tiles, where the buffers have room for that."""
+        shares = self.pipeline.shares
+        roomy = 2 * self.model.most_bytes * max(shares, default=0) <= self.settings.cluster.buffer_bytes * sum(shares)
+        return rank_stages(self.demand, self.context_keys, shares, pool, TILE if roomy else 1)
 
     def prediction(self) -> Prediction:
         return self.model.prediction(self.pipeline)

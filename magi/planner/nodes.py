@@ -1,7 +1,8 @@
 """Placing on several nodes: documents are packed into nodes, whole if they fit, and then shared among the ranks.
 
 A document that is cut, or has the work of several ranks, is *striped* over all of its node's ranks, so that all their
-links share its traffic. The others are dealt.
+links share its traffic. Stripes are whole tiles, counted from the document's end, so that the rows left over are its
+lightest. Those and the other documents are dealt.
 """
 
 import heapq
@@ -29,7 +30,7 @@ class _Node(NamedTuple):
 
 
 def deal_in_nodes(
-    work: Work, held: list[list[Span]], documents: list[Span], counts: list[int], node_size: int
+    work: Work, held: list[list[Span]], documents: list[Span], counts: list[int], node_size: int, tile: int
 ) -> list[Run]:
     """Runs that give each rank its count of tokens, and an equal share of the work that its node holds."""
     heavy, long = STRIPED_WORK * work(documents[-1][1]) / len(counts), STRIPED_LENGTH * counts[0]
@@ -37,23 +38,28 @@ def deal_in_nodes(
     for first, spans in zip(range(0, len(counts), node_size), held, strict=True):
         striped: list[Span] = []
         dealt: list[Span] = []
+        left = counts[first : first + node_size]
         for start, stop in sorted(spans):
             low, high = documents[bisect_left(documents, (start + 1,)) - 1]
             shared = high - low > max(stop - start, long) or work(stop) - work(start) > heavy
-            (striped if shared else dealt).append((start, stop))
-        left = counts[first : first + node_size]
-        stripes, loads = _stripes(striped, len(left)), [0] * len(left)
-        for start, stop, rank in stripes:
-            left[rank] -= stop - start
-            loads[rank] += work(stop) - work(start)
+            rest = start + (stop - start) % (len(left) * tile) if shared else stop
+            dealt += [(start, rest)] * (start < rest)
+            striped += [(rest, stop)] * (rest < stop)
+        stripes, loads = [], [0] * len(left)
+        for span in striped:
+            for start, stop, rank in _stripes(*span, tile, loads):
+                stripes.append((start, stop, rank))
+                left[rank] -= stop - start
+                loads[rank] += work(stop) - work(start)
         runs += [(start, stop, first + rank) for start, stop, rank in stripes + deal(work, dealt, left, loads)]
     return runs
 
 
-def pack(work: Work, documents: list[Span], counts: list[int], filling: float) -> list[list[Span]]:
+def pack(work: Work, documents: list[Span], counts: list[int], filling: float, grain: int) -> list[list[Span]]:
     """Each node's spans. The document with the most work goes to the node that lacks the most work for each token.
 
     The lightest tokens, the fraction `filling` of those left, are counted on to fill the nodes that have their work.
+    Long documents are cut at whole `grain`s from their end.
     """
     tokens = sum(counts)
     spans = sorted((work(start) - work(stop), start, stop) for start, stop in documents)
@@ -83,7 +89,8 @@ def pack(work: Work, documents: list[Span], counts: list[int], filling: float) -
         else:
             node = max(nodes, key=room)
             # Where no node has room, cutting would only shave off crumbs.
-            low, high = _middle(start, stop, node.tokens, added - room(node) if room(node) > slack else -inf, surplus)
+            excess = added - room(node) if room(node) > slack else -inf
+            low, high = _middle(start, stop, node.tokens, excess, surplus, grain)
             if low < high:
                 shed = work(high) - work(low)
                 heapq.heappush(spans, (-shed, low, high))
@@ -97,7 +104,7 @@ def pack(work: Work, documents: list[Span], counts: list[int], filling: float) -
     return held
 
 
-def _middle(start: int, stop: int, count: int, excess: float, surplus: Callable[[int, int], float]) -> Span:
+def _middle(start: int, stop: int, count: int, excess: float, surplus: Callable[[int, int], float], grain: int) -> Span:
     """The fewest rows for other nodes to take, so that this one sheds `excess` surplus and keeps at most `count`."""
 
     def rows(size: int) -> Span:
@@ -106,16 +113,22 @@ def _middle(start: int, stop: int, count: int, excess: float, surplus: Callable[
         return first, first + size
 
     sizes = range(stop - start - 1)
-    return rows(bisect_left(sizes, excess, max(0, stop - start - count), key=lambda size: surplus(*rows(size))))
+    low, high = rows(bisect_left(sizes, excess, max(0, stop - start - count), key=lambda size: surplus(*rows(size))))
+    if low == high or stop - start < 4 * grain:
+        return low, high
+
+    # The middle and the rows after it become whole grains, to be striped. The rows before it make up for that.
+    end = stop - (stop - high) // grain * grain
+    lows = range(end - grain, start, -grain)
+    index = bisect_left(lows, True, key=lambda low: surplus(low, end) >= excess and stop - start - end + low <= count)
+    return (lows[index], end) if index < len(lows) else (start, end) if end < stop else (low, high)
 
 
-def _stripes(spans: list[Span], ranks: int) -> list[Run]:
-    """Runs that give each rank two stripes of every span, out and back, so that a steady rise in work evens out."""
-    runs, dealt, owners = [], 0, [*range(ranks), *reversed(range(ranks))]
-    for start, stop in spans:
-        # Each odd token goes to the next rank in turn, so totals differ by at most one, the first ranks ahead.
-        shares = [(dealt + stop - start + turn) // ranks - (dealt + turn) // ranks for turn in owners[ranks:]]
-        lengths = [share // 2 for share in shares] + [share - share // 2 for share in reversed(shares)]
-        runs += [(*ends, rank) for ends, rank in zip(pairwise(accumulate(lengths, initial=start)), owners, strict=True)]
-        dealt += stop - start
-    return runs
+def _stripes(start: int, stop: int, tile: int, loads: list[int]) -> list[Run]:
+    """Runs that give each rank two stripes of whole tiles, out and back, so that a steady rise in work evens out."""
+    tiles = (stop - start) // (len(loads) * tile)
+    lengths = [tiles // 2 * tile] * len(loads) + [(tiles - tiles // 2) * tile] * len(loads)
+    # Where the stripes back are longer, the first rank gets the most work.
+    order = sorted(range(len(loads)), key=loads.__getitem__)
+    edges = pairwise(accumulate(lengths, initial=start))
+    return [(*ends, rank) for ends, rank in zip(edges, order + order[::-1], strict=True)]

@@ -10,7 +10,7 @@ from magi.arrays import expand, unite
 from magi.mask import Mask, checks
 from magi.mask.slices import Integers, split, stack
 from magi.planner.balance import Run, Span, bundled, deal
-from magi.planner.geometry import even_counts, offsets
+from magi.planner.geometry import TILE, even_counts, offsets
 from magi.planner.nodes import deal_in_nodes, pack
 from magi.planner.work import Work, work_of
 
@@ -20,6 +20,8 @@ Style: TypeAlias = Literal["balanced", "contiguous"]
 TOLERATED_IMBALANCE = 1.015
 # See `pack`. A smaller one cuts fewer documents between nodes, but may leave the nodes uneven.
 FILLINGS = 0.45, 0.6
+# Documents are striped in whole tiles if a rank has this many, so that enough is left to even the ranks out.
+FEWEST_TILES = 16
 
 
 class Placement:
@@ -148,11 +150,12 @@ class Placer:
         if len(documents) < len(counts) and max(stop - start for start, stop in documents) > counts[0] * node_size:
             return None
         nodes = [counts[first : first + node_size] for first in range(0, len(counts), node_size)]
+        tile = TILE if counts[0] >= FEWEST_TILES * TILE else 1
         for filling in FILLINGS:
-            held = pack(self._work, documents, list(map(sum, nodes)), filling)
+            held = pack(self._work, documents, list(map(sum, nodes)), filling, tile * node_size)
             by_node = [(*span, node) for node, spans in enumerate(held) for span in spans]
             if self._is_balanced(by_node, list(map(len, nodes))):
-                runs = deal_in_nodes(self._work, held, documents, counts, node_size)
+                runs = deal_in_nodes(self._work, held, documents, counts, node_size, tile)
                 if self._is_balanced(runs, [1] * len(counts)):
                     return runs
         return None

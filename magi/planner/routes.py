@@ -34,11 +34,14 @@ class Stage(NamedTuple):
     lengths: Integers
 
 
-def rank_stages(demand: Demand, keys: Placement, shares: Sequence[int], rank: int) -> list[Stage]:
-    """A stage for each of `shares`, which say in what proportions the rows arrive."""
+def rank_stages(demand: Demand, keys: Placement, shares: Sequence[int], rank: int, grain: int = 1) -> list[Stage]:
+    """A stage for each of `shares`, which say in what proportions the rows arrive.
+
+    Long streams are cut in whole `grain`s, which at worst doubles a stage.
+    """
     if not shares:
         return []
-    hop, source, target, run, start, stop = _legs(demand, keys, shares, rank)
+    hop, source, target, run, start, stop = _legs(demand, keys, shares, rank, grain)
     world_size, hops = keys.world_size, np.arange(2 * len(shares) + 1)
 
     got = target == rank
@@ -60,7 +63,7 @@ def rank_stages(demand: Demand, keys: Placement, shares: Sequence[int], rank: in
     ]
 
 
-def _legs(demand: Demand, keys: Placement, shares: Sequence[int], rank: int) -> Integers:
+def _legs(demand: Demand, keys: Placement, shares: Sequence[int], rank: int, grain: int) -> Integers:
     """What a rank sends and receives, sorted by its rows: hop, source, target, run of `keys`, start and stop.
 
     Each stage has two hops. Each rank that sees a key gets it by one leg, from its owner or from its relay.
@@ -77,7 +80,7 @@ def _legs(demand: Demand, keys: Placement, shares: Sequence[int], rank: int) -> 
     target, far, stage = first + member, owner - owner % node_size != first, np.zeros(len(run), np.int64)
     if len(shares) > 1:
         audience = np.packbits(wanted[span] & far[:, None], axis=1).T
-        part, stage, start, stop = _in_stages(np.array([*audience, owner, target]), start, stop, shares)
+        part, stage, start, stop = _in_stages(np.array([*audience, owner, target]), start, stop, shares, grain)
         span, run, owner, first, target, far = (x[part] for x in (span, run, owner, first, target, far))
 
     # The ranks that see a piece take turns as its relay, so no rank gets a row that it does not see.
@@ -95,14 +98,20 @@ def _legs(demand: Demand, keys: Placement, shares: Sequence[int], rank: int) -> 
 
 
 def _in_stages(
-    streams: Integers, start: Integers, stop: Integers, shares: Sequence[int]
+    streams: Integers, start: Integers, stop: Integers, shares: Sequence[int], grain: int
 ) -> tuple[Integers, Integers, Integers, Integers]:
     """Cuts streams: pieces with equal columns of `streams`. Returns each part's piece, stage, start and stop."""
     order = np.lexsort(streams)
     streams, line = streams[:, order], offsets((stop - start)[order])
     firsts = line[np.concatenate([(0,), (streams[:, 1:] != streams[:, :-1]).any(axis=0).nonzero()[0] + 1, (-1,)])]
-    before = offsets(np.array(shares))
-    cuts = firsts[:-1, None] + (firsts[1:] - firsts[:-1])[:, None] * before[:-1] // before[-1]
+    before, sizes = offsets(np.array(shares)), (firsts[1:] - firsts[:-1])[:, None]
+    cuts = firsts[:-1, None] + sizes * before[:-1] // before[-1]
+
+    # Where every stage gets a grain of a stream, a cut moves to whole grains from the end of its piece.
+    piece, grains = line.searchsorted(cuts[:, 1:]), np.where(sizes * min(shares) >= grain * before[-1], grain, 1)
+    rounded = line[piece] - (line[piece] - cuts[:, 1:] + grains // 2) // grains * grains
+    cuts[:, 1:] = np.maximum(rounded, line[np.maximum(piece - 1, 0)])
+
     part, cell, low, high = split(line[:-1], line[1:], np.concatenate([cuts.ravel(), line[-1:]]))
     real, shift = low < high, (start[order] - line[:-1])[part]
     return order[part[real]], cell[real] % len(shares), (low + shift)[real], (high + shift)[real]

@@ -1,5 +1,7 @@
 """The executor's order of events (magi/parallel/executor.py), played for all ranks at once."""
 
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +12,20 @@ class Span(NamedTuple):
     kind: Literal["compute", "transfer"]
     starts: np.ndarray
     stops: np.ndarray
+
+
+class Exchange(NamedTuple):
+    """Seconds to move some heads between lanes: on the wire, and to pack or unpack them."""
+
+    wire: float
+    copy: float
+
+
+class Wave(NamedTuple):
+    share: float  # Of the heads.
+    inputs: Exchange  # Of q, and of k and v unless it has those of the wave before. Their gradients take as long.
+    output: Exchange
+    extra: tuple[float, float]  # What forward and backward take longer for being one of several waves.
 
 
 class Durations(NamedTuple):
@@ -25,51 +41,105 @@ class Durations(NamedTuple):
     # One pass over a rank's q, and over its k and v.
     queries: float
     keys: float
-    exchanges: tuple[float, float]  # Of q, k and v between lanes, and of the output.
+    waves: Sequence[Wave]  # None without a head split, and only one where there are later stages.
     slowdown: float  # The share by which a kernel is slower beside a transfer.
 
 
 def play(durations: Durations, spans: list[Span] | None = None) -> tuple[float, float]:
     """The slowest rank's forward and backward time. Adds what happens to `spans`."""
-    clock, stages = _Clock(durations, spans), len(durations.fetches)
-    # A row that is sent is read and written to pack it, and its wide gradient takes three passes to add.
-    pack, add = 2 * durations.sent, 6 * durations.sent
-
-    def fetch(stage: int) -> float:
-        if stage == stages:
-            return 0
-        clock.now = clock.now + pack[stage]
-        return clock.send(f"fetch {stage + 1}", durations.fetches[stage])
-
-    clock.exchange(durations.exchanges[0])
-    for stage in range(-1, stages):
-        arrival = fetch(stage + 1)
-        clock.compute(f"forward {stage + 1}", durations.forward[stage + 1])
-        clock.wait(arrival)
-    clock.exchange(durations.exchanges[1])
+    clock, waves = _Clock(durations, spans), durations.waves
+    _in_waves(clock, durations, _forward, [(w.share, w.inputs, w.output, w.extra[0]) for w in waves])
     forward = clock.join()
-
-    clock.exchange(durations.exchanges[1])
-    arrival, home = fetch(0), 0.0
-    clock.now = clock.now + 2 * durations.queries  # Reads out and dout.
-    if durations.early is not None:
-        clock.compute("backward 0", durations.early)
-    for stage in range(stages):
-        clock.wait(arrival)
-        arrival = fetch(stage + 1)
-        clock.compute(f"backward {stage + 1}", durations.backward[stage + 1])
-        if stage:
-            clock.wait(home)
-            clock.now = clock.now + add[stage - 1]
-        home = clock.send(f"return {stage + 1}", durations.returns[stage])
-    clock.compute("backward 0", durations.backward[0])
-    clock.now = clock.now + 3 * durations.queries  # Rounds dq.
-    if stages:
-        # dk and dv are rounded too. Several stages' returns have a sum of their own, which is zeroed and added.
-        clock.wait(home)
-        clock.now = clock.now + (add[-1] + (3 if stages == 1 else 11) * durations.keys)
-    clock.exchange(durations.exchanges[0])
+    _in_waves(clock, durations, _backward, [(w.share, w.output, w.inputs, w.extra[1]) for w in reversed(waves)])
     return forward, clock.join() - forward
+
+
+def outlasted(spans: list[Span], rank: int) -> set[str]:
+    """The kernels of a rank that end before the transfers beside them."""
+    names, wire = set(), 0.0
+    for name, kind, _, stops in spans:
+        if kind == "transfer":
+            wire = stops[rank]
+        elif stops[rank] < wire:
+            names.add(name)
+    return names
+
+
+def _in_waves(
+    clock: "_Clock",
+    durations: Durations,
+    work: Callable[["_Clock", Durations, float], None],
+    waves: list[tuple[float, Exchange, Exchange, float]],
+) -> None:
+    if not waves:
+        return work(clock, durations, 1)
+    coming, leaving = [], []
+    for _, there, _, _ in waves:
+        clock.spend(there.copy)
+        coming.append(clock.send("head exchange", there.wire))
+    for (share, _, back, extra), arrival in zip(waves, coming, strict=True):
+        clock.wait(arrival)
+        work(clock, durations, share)
+        clock.wait(clock.wire)  # A wave's kernel ends only when it has had its spare multiprocessors back.
+        clock.spend(extra)
+        leaving.append((clock.send("head exchange", back.wire), back.copy))
+    for arrival, copy in leaving:
+        clock.wait(arrival)
+        clock.spend(copy)
+    return None
+
+
+class _Arrivals:
+    def __init__(self, clock: "_Clock", durations: Durations) -> None:
+        self._clock, self._durations = clock, durations
+        self._pending: deque[float] = deque()
+        self.ask(0)
+        self.ask(1)
+
+    def ask(self, index: int) -> None:
+        if index < len(self._durations.fetches):
+            self._clock.spend(2 * self._durations.sent[index])  # A row is read and written to pack it.
+            self._pending.append(self._clock.send(f"fetch {index + 1}", self._durations.fetches[index]))
+
+    def wait(self) -> None:
+        self._clock.wait(self._pending.popleft())
+
+
+def _forward(clock: "_Clock", durations: Durations, share: float) -> None:
+    arrivals = _Arrivals(clock, durations)
+    clock.compute("forward 0", durations.forward[0] * share)
+    for index in range(len(durations.fetches)):
+        arrivals.wait()
+        clock.compute(f"forward {index + 1}", durations.forward[index + 1])
+        arrivals.ask(index + 2)
+
+
+def _backward(clock: "_Clock", durations: Durations, share: float) -> None:
+    arrivals, stages = _Arrivals(clock, durations), len(durations.fetches)
+    homes: deque[tuple[float, np.ndarray]] = deque()
+
+    def add() -> None:
+        arrival, sent = homes.popleft()
+        clock.wait(arrival)
+        clock.spend(6 * sent)  # Three passes over a wide gradient.
+
+    clock.spend(2 * durations.queries * share)  # Reads out and dout.
+    if durations.early is not None:
+        clock.compute("backward early", durations.early)
+    for index in range(stages):
+        arrivals.wait()
+        if index > 1:
+            add()
+        clock.compute(f"backward {index + 1}", durations.backward[index + 1])
+        homes.append((clock.send(f"return {index + 1}", durations.returns[index]), durations.sent[index]))
+        arrivals.ask(index + 2)
+    clock.compute("backward 0", durations.backward[0] * share)
+    clock.spend(3 * durations.queries * share)  # Rounds dq.
+    while homes:
+        add()
+    if stages:
+        # dk and dv are rounded too. The returns before the last two have a sum of their own, zeroed and added.
+        clock.spend((3 if stages <= 2 else 11) * durations.keys)
 
 
 class _Clock:
@@ -96,9 +166,8 @@ class _Clock:
         if arrival:
             self.now = np.maximum(self.now, arrival)
 
-    def exchange(self, seconds: float) -> None:
-        if seconds:
-            self.wait(self.send("head exchange", seconds))
+    def spend(self, seconds: float | np.ndarray) -> None:
+        self.now = self.now + seconds
 
     def join(self) -> float:
         end = float(self.now.max())

@@ -9,6 +9,8 @@ import magi
 from magi import Cluster, Mask
 from tests import oracle, ranks
 
+# Here even a small mask's kernels outlast its transfers, and a head exchange pays to hide.
+SLOW = Cluster(forward_tflops=1e-4, backward_tflops=1e-4, node_gbps=0.01, network_gbps=0.01, launch_us=0)
 # Each kind of configuration, as heads and arguments of `magi.plan`, for 4 or 8 ranks.
 KINDS = {
     "default": ((4, 2), {}),
@@ -17,9 +19,12 @@ KINDS = {
     "nodes": ((4, 2), {"head_parallel": 1, "stages": 2, "node_size": 2}),
     "uneven-heads": ((9, 3), {"head_parallel": 2, "stages": 2, "node_size": 2}),
     "more-lanes-than-key-heads": ((6, 2), {"head_parallel": 4}),
+    "slow-kernels": ((4, 2), {"head_parallel": 1, "stages": 3, "cluster": SLOW}),
     "tiny-buffer": ((4, 2), {"head_parallel": 1, "cluster": Cluster(buffer_bytes=2**17)}),
     "bf16-wire": ((4, 2), {"head_parallel": 1, "stages": 2, "cluster": Cluster(wire="input")}),
 }
+# By world size, heads that go in waves. A lane has two query heads, a key head, a share of one, or several.
+WAVES = {2: [(4, 2), (16, 2), (16, 8), (14, 7)], 4: [(12, 4), (10, 2), (20, 10)]}
 
 
 class Case(NamedTuple):
@@ -58,6 +63,10 @@ def of_kind(kind, mask):
     """The same case for every device: in the GPU's type and dim."""
     heads, arguments = KINDS[kind]
     return Case(mask, inputs("cuda", mask.shape, heads)[:4], arguments)
+
+
+def in_waves(world_size):
+    return {"head_parallel": world_size, "cluster": SLOW}
 
 
 def attend(q, k, v, plan):

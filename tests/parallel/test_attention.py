@@ -8,9 +8,10 @@ import torch
 
 from magi import Cluster, Mask
 from magi.planner.layout import checked_settings, lay_out
+from magi.planner.timeline import outlasted
 from tests import oracle, ranks
 from tests.parallel import cases
-from tests.parallel.cases import KINDS, Case, assemble, inputs, spread
+from tests.parallel.cases import KINDS, WAVES, Case, assemble, inputs, spread
 from tests.strategies import random_mask
 
 # How many random cases each world size gets. Every new size costs NCCL seconds.
@@ -57,6 +58,16 @@ def test_random_masks_and_arguments_match(device, transport):
         check_all(world_size, [random_case(device, world_size, seed, transport) for seed in range(count)], device)
 
 
+def check_error(case, results, device, keys_bound=1.1):
+    case, dense = case._replace(tensors=[x.to(device) for x in case.tensors]), case.mask.to_dense()
+    case.check(results, dense)
+    exact = oracle.reference(*case.tensors[:3], dense, case.tensors[3])
+    alone = cases.differentiate(case.mask, case.tensors)
+    for result, bound in {"out": 1.1, "dq": 1.1, "dk": keys_bound, "dv": keys_bound}.items():
+        error, alone_error = ((x[result].to(device) - exact[result]).norm().item() for x in (results, alone))
+        assert error <= bound * alone_error, (result, case.arguments)
+
+
 @functools.cache
 def kinds_spread(device, world_size, name):
     listed = [cases.of_kind(kind, MASKS[name]) for kind in KINDS]
@@ -66,16 +77,54 @@ def kinds_spread(device, world_size, name):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("world_size", "name"), [(8, "self"), (4, "cross")])
 def test_each_kind_matches_with_one_device_s_error(device, world_size, name, kind):
-    case, results = kinds_spread(device, world_size, name)[kind]
-    case, dense = case._replace(tensors=[x.to(device) for x in case.tensors]), case.mask.to_dense()
-    case.check(results, dense)
+    # A narrow wire rounds the keys' gradients twice, which makes up to the root of 2 of one rounding's error.
+    check_error(*kinds_spread(device, world_size, name)[kind], device, 1.45 if kind == "bf16-wire" else 1.1)
 
-    exact = oracle.reference(*case.tensors[:3], dense, case.tensors[3])
-    alone = cases.differentiate(case.mask, case.tensors)
-    for result in ("out", "dq", "dk", "dv"):
-        error, alone_error = ((x[result].to(device) - exact[result]).norm().item() for x in (results, alone))
-        # A narrow wire rounds the keys' gradients twice, which makes up to the root of 2 of one rounding's error.
-        assert error <= (1.45 if kind == "bf16-wire" and result in ("dk", "dv") else 1.1) * alone_error, result
+
+@pytest.mark.parametrize("world_size", range(1, 9))
+def test_every_world_size_has_one_device_s_error(device, world_size):
+    mask, pools = Mask.documents([230, 37]), {"head_parallel": 1, "stages": 3, "node_size": 2}
+    splits = ((4, 2), {}), ((4, 2), pools), ((3 * world_size, world_size), cases.in_waves(world_size))
+    listed = [Case(mask, inputs("cuda", mask.shape, heads)[:4], arguments) for heads, arguments in splits]
+    for case, results in zip(listed, spread(world_size, listed, device), strict=True):
+        check_error(case, results, device)
+
+
+@pytest.mark.parametrize("world_size", WAVES)
+def test_waves_have_one_device_s_error(device, world_size):
+    mask, arguments = Mask.from_cu_seqlens([0, 100, 201], [0, 150, 275]), cases.in_waves(world_size)
+    listed = [Case(mask, inputs("cuda", mask.shape, heads)[:4], arguments) for heads in WAVES[world_size]]
+    for heads, case, results in zip(WAVES[world_size], listed, spread(world_size, listed, device), strict=True):
+        settings = checked_settings(world_size, heads=heads, head_dim=128, **arguments)
+        assert lay_out(mask, world_size, settings).pipeline.in_waves, heads
+        check_error(case, results, device)
+
+
+def beside_transfers(group, device, arguments):
+    """The largest relative difference from one device, with enough tiles to want the spare multiprocessors."""
+    mask = Mask.documents([5000, 192, 3000])
+    case = Case(mask, inputs(device, mask.shape, (32, 4))[:4], arguments)
+    plan, alone = case.plan(group), cases.differentiate(mask, [x.to(device) for x in case.tensors])
+    wanted = {name: plan.dispatch(x).float() for name, x in alone.items()}
+    # The later rounds run in the memory that the earlier ones have freed.
+    rounds = [cases.differentiate(plan, case.local(plan, device)) for _ in range(3)]
+    return max(((x - wanted[name]).norm() / wanted[name].norm()).item() for y in rounds for name, x in y.items())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["torch", "auto"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        cases.in_waves(4),
+        {"head_parallel": 1, "stages": 4, "node_size": 2, "cluster": cases.SLOW},
+        {"head_parallel": 1, "stages": 4, "node_size": 2, "cluster": Cluster(network_gbps=0.01)},
+    ],
+    ids=["waves", "transfers-end-first", "kernels-end-first"],
+)
+def test_kernels_beside_transfers_match_one_device(arguments, transport):
+    differences = ranks.run(4, beside_transfers, arguments | {"transport": transport}, device="cuda")
+    assert all(difference <= torch.finfo(torch.bfloat16).eps for difference in differences)
 
 
 def test_the_kinds_use_what_they_are_named_for():
@@ -85,12 +134,15 @@ def test_the_kinds_use_what_they_are_named_for():
 
     assert layout("nodes").relays and not layout("stages").relays
     assert layout("tiny-buffer").prediction().rows.shape[1] > layout("stages").prediction().rows.shape[1] == 4
+    assert "forward 0" in outlasted(layout("stages").prediction().spans, 0)
+    assert "backward 1" not in outlasted(layout("slow-kernels").prediction().spans, 0)
 
 
 def test_idle_ranks_and_ragged_tail(device):
     masks = [Mask.causal(0), Mask.causal(3), Mask.full(2, 40), Mask.full(40, 1), Mask.full(5, 0)]
     splits = {"head_parallel": 1, "stages": 2, "node_size": 2}, {"head_parallel": 2}
     pairs = [(Case(mask, inputs(device, mask.shape), split), mask.to_dense()) for mask in masks for split in splits]
+    pairs += [(Case(mask, inputs(device, mask.shape, (12, 2)), cases.in_waves(4)), mask.to_dense()) for mask in masks]
     ragged = Case(Mask.causal(698).pad(6), inputs(device, (704, 704)), {}), np.pad(np.tri(698, dtype=bool), (0, 6))
     check_all(4, [*pairs, ragged], device)
 

@@ -11,7 +11,7 @@ from magi import Mask
 from magi.mask import handles
 from tests import features, ranks
 from tests.features import FEATURES, attend_in_checkpoint
-from tests.parallel.cases import KINDS, assemble, share
+from tests.parallel.cases import KINDS, WAVES, assemble, in_waves, share
 from tests.strategies import random_mask
 
 SIZES = {"hopper": ((128, 128), torch.bfloat16), "triton": ((40, 24), torch.float16), "torch": ((16, 8), torch.float64)}
@@ -69,6 +69,12 @@ def test_all_features_under_each_kind_of_plan(device, mask):
     check_all(4, listed, device)
 
 
+@pytest.mark.parametrize("world_size", WAVES)
+def test_all_features_in_waves(world_size):
+    mask = Mask.documents([50, 37])
+    check_all(world_size, [case(mask, FEATURES, heads, **in_waves(world_size)) for heads in WAVES[world_size]])
+
+
 @pytest.mark.parametrize("world_size", [1, 2, 3, 6, 8])
 def test_random_features_masks_and_splits(world_size):
     rng, listed = np.random.default_rng(world_size), []
@@ -108,6 +114,7 @@ def wrapped(function, compiled, group, device, listed):
 def test_checkpointing_and_compiling(function, compiled):
     masks = Mask.causal(41), Mask.documents([11, 30])
     listed = [case(mask, FEATURES, head_parallel=lanes) for mask, lanes in zip(masks, (1, 2), strict=True)]
+    listed.append(case(masks[1], FEATURES, **in_waves(2)))
     check_all(2, listed, job=functools.partial(wrapped, function, compiled))
 
 

@@ -20,9 +20,16 @@ def profiled_ranges(group, device, mask, arguments):
 
 
 def test_transfers_start_before_the_work_that_hides_them():
-    forward = ["fetch 1", "forward 0", "fetch 2", "forward 1", "forward 2"]
-    backward = ["fetch 1", "fetch 2", "backward 1", "return 1", "backward 2", "return 2", "backward 0"]
-    assert ranks.run(2, profiled_ranges, Mask.causal(64), {"head_parallel": 1, "stages": 2}) == [forward + backward] * 2
+    forward = ["fetch 1", "fetch 2", "forward 0", "forward 1", "fetch 3", "forward 2", "forward 3"]
+    backward = ["fetch 1", "fetch 2", "backward 1", "return 1", "fetch 3", "backward 2", "return 2"]
+    backward += ["backward 3", "return 3", "backward 0"]
+    assert ranks.run(2, profiled_ranges, Mask.causal(64), {"head_parallel": 1, "stages": 3}) == [forward + backward] * 2
+
+
+def test_a_wave_leaves_before_the_next_one_s_work():
+    forward = ["head exchange", *["forward 0", "head exchange"] * 2, "head exchange"]
+    backward = ["head exchange", *["backward 0", "head exchange"] * 2, "head exchange", "head exchange"]
+    assert ranks.run(2, profiled_ranges, Mask.causal(64), cases.in_waves(2)) == [forward + backward] * 2
 
 
 def test_stages_without_traffic_are_skipped():
@@ -33,6 +40,7 @@ def host_waits(group, device):
     """By kind, the blocking calls in a warm forward and backward. A wait in a plan's first use raises."""
     mask = Mask.documents([100, 500])
     listed = {kind: cases.of_kind(kind, mask) for kind in KINDS}
+    listed["waves"] = Case(mask, inputs(device, mask.shape, (16, 4))[:4], cases.in_waves(4))
     cases.run_cases(group, device, [listed["stages"], listed["nodes"]])  # Transports connect on first use.
     plans = {kind: case.plan(group) for kind, case in listed.items()}
     local = {kind: case.local(plans[kind], device) for kind, case in listed.items()}
@@ -40,7 +48,7 @@ def host_waits(group, device):
 
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for kind in KINDS:
+        for kind in listed:
             cases.differentiate(plans[kind], local[kind])
         x = plan.take(plan.roll(plan.dispatch(whole), 1), mask.previous)
         (plan.mean(x, x > 0) + plan.undispatch(x).sum()).backward()
@@ -48,7 +56,7 @@ def host_waits(group, device):
         torch.cuda.set_sync_debug_mode("default")
 
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
-        for kind in KINDS:
+        for kind in listed:
             with record_function(kind):
                 cases.differentiate(plans[kind], local[kind])
         with record_function("control"):
@@ -57,7 +65,7 @@ def host_waits(group, device):
     events = [event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CPU]
     # An "asynchronous" copy to or from pageable memory blocks too. Only the device's side of it tells.
     waits = [x for x in events if x.name in BLOCKING or any("Pageable" in kernel.name for kernel in x.kernels)]
-    spans = {event.name: event.time_range for event in events if event.name in (*KINDS, "control")}
+    spans = {event.name: event.time_range for event in events if event.name in (*listed, "control")}
     return {
         name: [x.name for x in waits if span.start <= x.time_range.start <= span.end] for name, span in spans.items()
     }
@@ -67,4 +75,4 @@ def host_waits(group, device):
 def test_the_host_never_waits_for_the_gpu():
     for waits in ranks.run(4, host_waits, device="cuda"):
         assert waits.pop("control"), "the trace must show a wait where there is one"
-        assert waits == {kind: [] for kind in KINDS}
+        assert waits == {kind: [] for kind in (*KINDS, "waves")}

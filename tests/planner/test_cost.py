@@ -6,7 +6,7 @@ import pytest
 import planner as benchmark
 from magi.mask import Mask
 from magi.planner.layout import checked_settings, lay_out
-from magi.planner.timeline import Durations, play
+from magi.planner.timeline import Durations, Exchange, Wave, outlasted, play
 from tests.planner.test_placement import CASES, make_mask
 
 
@@ -23,6 +23,14 @@ def test_steps_are_tiles_and_visits():
     assert benchmark.tile_steps(masks, backward=True) == [5 + 3 + 1 + visits]
 
 
+def test_a_stage_s_tiles_start_afresh_at_a_stretch_of_whole_ones():
+    # Seven keys for the first tile of queries, and then two tiles of keys for the second.
+    arrival = Mask.from_ranges([(0, 128), (128, 256)], [(263 - 7, 263), (0, 256)], shape=(256, 263))
+    shifted = Mask.from_ranges([(0, 128), (128, 256), (0, 128)], [(0, 7), (7, 263), (263, 264)], shape=(256, 264))
+    visits = 2 * benchmark.VISIT_STEPS
+    assert benchmark.tile_steps([Mask.causal(256), arrival, shifted], backward=False)[1:] == [3 + visits, 4 + visits]
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name != "causal/64"])
 def test_the_model_is_near_the_time_of_the_steps_counted(name):
     layout = laid_out(name)
@@ -32,7 +40,7 @@ def test_the_model_is_near_the_time_of_the_steps_counted(name):
 def test_stages_of_corpus_documents_fill_their_tiles():
     layout = laid_out("docs-corpus/64", head_parallel=1, stages=2)
     whole = benchmark.counted(lay_out(layout.mask, 1, layout.settings))[0]
-    assert (benchmark.counted(layout)[0] * 64 / whole).max() <= 1.3
+    assert (benchmark.counted(layout)[0] * 64 / whole).max() <= 1.2
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -44,9 +52,26 @@ def test_a_transfer_waits_for_all_ranks_and_work_hides_it():
     def seconds(own, others):
         kernels, stages = np.array([own, *others], float), len(others)
         sent = np.zeros((stages, 2))
-        return play(Durations(kernels, kernels, None, [2] * stages, [4] * stages, sent, 0, 0, (0, 0), 0))
+        return play(Durations(kernels, kernels, None, [2] * stages, [4] * stages, sent, 0, 0, [], 0))
 
     # Backward waits for its keys, and the second rank's local work is too short to hide the return.
     assert seconds([5, 1], [[5, 9]]) == (2 + 9, 2 + 9 + 4)
-    # The second fetch starts only when the first rank is through with its own keys.
-    assert seconds([5, 1], [[1, 1], [1, 8]])[0] == 5 + 2 + 8
+    # Two fetches start at once. The third needs the first one's buffer, and so waits for the first rank.
+    assert seconds([5, 1], [[1, 1], [1, 8]])[0] == 2 + 2 + 8
+    assert seconds([5, 1], [[1, 1], [1, 1], [1, 8]])[0] == 5 + 1 + 2 + 8
+
+
+def test_only_the_first_and_the_last_wave_s_exchange_is_exposed():
+    def wave(share):
+        return Wave(share, Exchange(4 * share, 0), Exchange(2 * share, 0), (0, 0))
+
+    kernels = np.array([[40.0]])
+    durations = Durations(kernels, kernels, None, [], [], kernels[:0], 0, 0, [wave(1)], 0)
+    assert play(durations) == (4 + 40 + 2,) * 2
+    assert play(durations._replace(waves=[wave(1 / 4), wave(1 / 2), wave(1 / 4)])) == (1 + 40 + 0.5,) * 2
+
+
+def test_a_kernel_is_outlasted_on_the_ranks_where_it_ends_before_a_transfer():
+    kernels, spans = np.array([[5.0, 1], [5, 9]]), []
+    play(Durations(kernels, kernels, None, [2], [4], np.zeros((1, 2)), 0, 0, [], 0), spans)
+    assert [outlasted(spans, rank) for rank in (0, 1)] == [{"backward 0"}, {"forward 0", "backward 0"}]

@@ -25,6 +25,18 @@ def test_lanes_hold_each_query_head_once_with_its_key_head(heads):
             assert paired.tolist() == [head // group for head in range(*queries)]
 
 
+@pytest.mark.parametrize("heads", [(1, 1), (6, 6), (12, 3), (14, 2), (7, 1), (64, 8), (22, 11)])
+def test_waves_hold_each_of_a_lane_s_query_heads_once_with_its_key_head(heads):
+    for count in range(1, heads[0] + 1):
+        lanes, group = lanes_of(heads, count), heads[0] // heads[1]
+        for lane, whole in enumerate(lanes.query_heads):
+            parts = [(wave.query_heads[lane], wave.key_heads[lane]) for wave in lanes.waves]
+            assert [head for queries, _ in parts for head in range(*queries)] == list(range(*whole))
+            for queries, keys in parts:
+                paired = np.arange(*keys).repeat(np.ptp(queries) // np.ptp(keys))
+                assert len(paired) and paired.tolist() == [head // group for head in range(*queries)]
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_lanes_divide_their_pool_in_order_and_evenly(seed):
     rng = np.random.default_rng(seed)

@@ -33,11 +33,11 @@ def joined(parts):
     return [key for part in parts for key in part]
 
 
-def play(layout, shares):
+def play(layout, shares, grain=1):
     """Each rank's stages, and the keys moved as `[stage][hop][receiver][sender]`."""
     keys = layout.context_keys
     ranks = range(keys.world_size)
-    stages = [rank_stages(layout.demand, keys, shares, rank) for rank in ranks]
+    stages = [rank_stages(layout.demand, keys, shares, rank, grain) for rank in ranks]
     moves = []
     for sides in zip(*stages, strict=True):
         direct = cast([side.direct for side in sides], [keys.indices(rank) for rank in ranks])
@@ -64,7 +64,7 @@ def test_routes_bring_just_the_keys_seen_and_stages_cover_each_pair_once(seed):
     node_size, style = int(rng.integers(1, world_size + 1)), "contiguous" if seed % 5 == 0 else "balanced"
     layout = laid_out(mask, world_size, node_size=node_size, placement=style)
     queries, keys, totals = layout.context_queries, layout.context_keys, layout.model.totals
-    stages, moves = play(layout, rng.integers(1, 7, rng.integers(1, 6)).tolist())
+    stages, moves = play(layout, rng.integers(1, 7, rng.integers(1, 6)).tolist(), int(rng.choice([1, 2, 5])))
     nodes = np.arange(world_size) // node_size
 
     seen = [set(np.flatnonzero(dense[queries.indices(rank)].any(axis=0))) for rank in range(world_size)]
@@ -114,6 +114,15 @@ def test_no_stage_exceeds_the_buffer(mask, cap, node_size):
 def test_stages_follow_their_shares():
     counts = row_counts(play(laid_out(Mask.full(2400), 4, node_size=2), (1, 3, 2))[1], 4)
     assert counts.sum(axis=(1, 3)).T.tolist() == [[300, 900, 600]] * 4
+
+
+def test_stages_are_cut_in_whole_tiles_only_where_the_buffers_have_room():
+    def rows(cap):
+        layout = laid_out(Mask.full(2000), 2, stages=3, cluster=Cluster(buffer_bytes=4 * cap))
+        return [int(stage.lengths.sum()) for stage in layout.stages(0)]
+
+    assert rows(1000) == [1000 - 640, 640 - 384, 384]
+    assert rows(400) == [333, 333, 334]
 
 
 def test_a_run_of_keys_goes_to_a_rank_in_one_piece():
