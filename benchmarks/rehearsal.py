@@ -39,12 +39,13 @@ def rehearse(method: Method, ranks: list[int]) -> list[Executor]:
         routes[rank].append(Route._of(runs, receive_counts, None))
         return routes[rank][-1]
 
-    executors = []
+    executors, stages = {}, functools.cache(method.stages)
     for rank in range(world_size):
-        wiring = Wiring(
-            rank, method.stages(rank // lanes), functools.partial(make_route, rank), settings.cluster.spare_sms
-        )
-        executors.append(Executor(layout, None, wiring))
+        wiring = Wiring(rank, stages(rank // lanes), functools.partial(make_route, rank), settings.cluster.spare_sms)
+        if rank in ranks:
+            executors[rank] = Executor(layout, None, wiring)
+        else:
+            wiring.connect(layout)
     for sides in zip(*routes, strict=True):
         rows = np.array([side._traffic.send_counts for side in sides])
         a_byte = seconds_a_byte(rows, settings.node_size, settings.cluster)

@@ -7,6 +7,7 @@ world size.
 
 import argparse
 import json
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import magi
+import planner
 import rehearsal
 import report
 from magi.cli import timing
@@ -31,6 +33,10 @@ from workloads import Workload
 HEADS, HEAD_DIM = (64, 8), 128
 # Beyond this many visible pairs, one GPU runs one key head with its query heads, and its time is multiplied.
 LONG_PAIRS = 2**32
+# A call of more seconds outlasts the chip's swings in power. If one GPU's does, the rounds are fewer in proportion.
+LONG_CALL = 0.25
+# A row that a rank sends is packed twice, and its wide gradient added.
+PASSES_OVER_SENT = 10
 
 
 def inputs(tokens: int, heads: tuple[int, int]) -> list[torch.Tensor]:
@@ -53,11 +59,18 @@ def one_gpu(mask: magi.Mask) -> tuple[timing.Call, int]:
     return lambda: torch.autograd.grad(magi.attention(q, k, v, mask, backend="hopper"), qkv, dout), parts
 
 
-def likely_slowest(method: Method, count: int) -> list[int]:
-    """Ranks with the most work, the least local work to hide transfers under, and the most rows to send."""
+def likely_slowest(method: Method) -> list[int]:
+    """The ranks that are busy longest by their tile steps, have the least local work, and send the most rows."""
+    durations = planner.counted_durations(method.layout)[1]
+    sent = durations.sent.sum(axis=0)
+    busy = durations.forward.sum(axis=0) + durations.backward.sum(axis=0) + PASSES_OVER_SENT * sent
+    busy = busy if durations.early is None else busy + durations.early
+    return sorted({int(np.argmax(load)) * method.layout.head_parallel for load in (busy, -durations.forward[0], sent)})
+
+
+def heaviest(method: Method) -> list[int]:
     totals = method.layout.model.totals
-    loads = totals.local_pairs + totals.remote_pairs, -totals.local_pairs, totals.sent_in_node + totals.sent_by_network
-    return sorted({int(np.argmax(load)) * method.layout.head_parallel for load in loads[:count]})
+    return [int(np.argmax(totals.local_pairs + totals.remote_pairs)) * method.layout.head_parallel]
 
 
 def slowest_rank(name: str, method: Method, data: list[torch.Tensor]) -> timing.Call:
@@ -71,7 +84,7 @@ def slowest_rank(name: str, method: Method, data: list[torch.Tensor]) -> timing.
         return partial(step, Executor(layout, dist.group.WORLD, wiring), counts[rank], data)
 
     # The baselines' ranks are all alike. Playing only one of them can only flatter them.
-    ranks = likely_slowest(method, 3 if name == "magi" else 1)
+    ranks = likely_slowest(method) if name == "magi" else heaviest(method)
     played = zip(ranks, rehearsal.rehearse(method, ranks), strict=True)
     return timing.slowest([rehearsal.recorded(partial(step, executor, counts[r], data)) for r, executor in played])
 
@@ -79,19 +92,21 @@ def slowest_rank(name: str, method: Method, data: list[torch.Tensor]) -> timing.
 def efficiencies(workload: Workload, world_size: int, settings: Settings, rounds: int) -> tuple[dict[str, float], str]:
     mask = workload.mask()
     contestants = methods(mask, workload.lengths, world_size, settings)
-    data = inputs(max(int(method.layout.queries.counts.max()) for method in contestants.values()), HEADS)
-    calls = {name: slowest_rank(name, method, data) for name, method in contestants.items()}
-    calls["one GPU"], parts = one_gpu(mask)
-
-    # Calls that outlast the chip's swings in power need fewer rounds.
-    seconds = timing.median_seconds(calls, rounds if mask.area < LONG_PAIRS else -(-rounds // 3))
-    ideal = seconds["one GPU"] * parts / world_size
     layout = contestants["magi"].layout
+    data = inputs(max(int(method.layout.queries.counts.max()) for method in contestants.values()), HEADS)
+
+    # Where magi chooses the same head split as Ulysses, the two are one program, and are timed as one.
+    twins = {"Ulysses": "magi"} if contestants["Ulysses"].layout.head_parallel == layout.head_parallel else {}
+    calls = {name: slowest_rank(name, method, data) for name, method in contestants.items() if name not in twins}
+    calls["one GPU"], parts = one_gpu(mask)
+    rounds = math.ceil(rounds * min(1, LONG_CALL * parts / (layout.seconds * world_size)))
+    seconds = timing.median_seconds(calls, rounds)
+    ideal = seconds["one GPU"] * parts / world_size
     note = (
         f"{ideal * 1e3:.2f} ms ideal, {layout.seconds * 1e3:.2f} predicted, head_parallel {layout.head_parallel}, "
-        f"stages {len(layout.pipeline.shares)}"
+        f"stages {len(layout.pipeline.shares)}, rounds {rounds}"
     )
-    return {name: ideal / seconds[name] for name in contestants}, note
+    return {name: ideal / seconds[twins.get(name, name)] for name in contestants}, note
 
 
 def main() -> None:
@@ -102,7 +117,7 @@ def main() -> None:
     add("--node-size", type=int, default=int(os.environ.get("LOCAL_WORLD_SIZE", 8)), help="(8, or torchrun's)")
     add("--node-gbps", type=float, default=magi.Cluster.node_gbps, help="GB/s a GPU within a node (%(default)s)")
     add("--network-gbps", type=float, default=magi.Cluster.network_gbps, help="and between nodes (%(default)s)")
-    add("--rounds", type=int, default=9, help="rounds of at least 80 ms for each figure (9)")
+    add("--rounds", type=int, default=5, help="the most rounds of 80 ms or more for each figure (5)")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a Hopper GPU, and torch sees no GPU")
