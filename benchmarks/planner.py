@@ -26,8 +26,8 @@ from magi.planner.traffic import traffic
 from workloads import TOKENS, Workload
 
 HEADS, HEAD_DIM, NODE_SIZE, CHUNK = (64, 8), 128, 8, 1024
-# In tile steps: starting on a tile of queries in forward, or of keys in backward. Profiles show two to three.
-VISIT_STEPS = 2.5
+# In tile steps, as profiles show them: starting on a tile of queries in forward, and of keys in backward.
+VISIT_STEPS = 0.5, 1
 REPEATS = 10
 COLUMNS = (
     "Heaviest rank",
@@ -63,7 +63,7 @@ def tile_steps(masks: list[Mask], *, backward: bool) -> list[float]:
     for mask, axis in zip(masks, keys, strict=True):
         tile, first, stop, _ = schedule(mask.slices, queries.edges, axis.edges).runs.T
         visited = unite(first, stop, touching=True) if backward else unite(tile, tile + 1, touching=True)
-        steps.append(float((stop - first).sum() + VISIT_STEPS * (visited[1] - visited[0]).sum()))
+        steps.append(float((stop - first).sum() + VISIT_STEPS[backward] * (visited[1] - visited[0]).sum()))
     return steps
 
 

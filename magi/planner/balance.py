@@ -14,12 +14,15 @@ from itertools import pairwise
 import numpy as np
 
 from magi.mask.slices import Integers
+from magi.planner.geometry import TILE
 from magi.planner.work import Work
 
 # Weight is judged over cells of this fraction of a rank's tokens, which bounds the runs that a rank gets.
 CELLS_PER_RANK = 16
 # A search for a cut guesses this often that the work lies on a line, as it does in causal documents, and then halves.
 GUESSES = 6
+# A rank's heavy rows are whole tiles, or else half ones, if no rank's work then exceeds the mean by this fraction.
+ROUNDING = 0.012
 
 Span = tuple[int, int]
 Run = tuple[int, int, int]  # Start, stop and rank.
@@ -35,10 +38,11 @@ def bundled(documents: Integers, share: int) -> list[Span]:
     return list(pairwise(documents[kept].tolist()))
 
 
-def deal(work: Work, spans: list[Span], counts: list[int], loads: list[int]) -> list[Run]:
+def deal(work: Work, spans: list[Span], counts: list[int], loads: list[int], mean: float) -> list[Run]:
     """Runs that give each rank its count of tokens, and even out the work.
 
-    Each of the `spans` to deal is a document or a part of one. `loads` is the work that the ranks have already.
+    Each of the `spans` to deal is a document or a part of one. `loads` is the work that the ranks have already, and
+    `mean` that of all ranks in the end, also of those that are not dealt to here.
     """
     if not spans:
         return []
@@ -46,11 +50,13 @@ def deal(work: Work, spans: list[Span], counts: list[int], loads: list[int]) -> 
     work_left, runs = pool.total + sum(loads), []
     for rank, (count, load) in enumerate(zip(counts, loads, strict=True)):
         due, light = work_left // (len(counts) - rank), None
+        # What this rank is spared falls to the later ones.
+        leeway = (1 + ROUNDING) * mean - due
         while count:
             heavy = _first(pool.heavy)
             # Heavy rows were taken on the strength of this light piece, so the rank keeps to it while it lasts.
             light = light if light and light.size else pool.partner(heavy)
-            for piece, size, heavy_end in pool.choose(heavy, light, count, due - load):
+            for piece, size, heavy_end in pool.choose(heavy, light, count, due - load, leeway):
                 if size:
                     start, pairs = pool.take(piece, size, heavy_end)
                     runs.append((start, start + size, rank))
@@ -107,9 +113,9 @@ class _Pool:
         return own if own and own.size and own.pairs / own.size <= self._mean else _first(self._light)
 
     def choose(
-        self, heavy: _Piece | None, light: _Piece | None, count: int, due: int
+        self, heavy: _Piece | None, light: _Piece | None, count: int, due: int, leeway: float
     ) -> list[tuple[_Piece, int, bool]]:
-        """The ends to take: `count` tokens with `due` work, or else all of the piece that runs out first."""
+        """The ends to take: `count` tokens within `leeway` of `due` work, or all of the piece that ends first."""
         if not (heavy and light):
             # All that is left is near the mean, and the last piece's own two ends make up the difference.
             heavy = light = heavy or light
@@ -129,6 +135,11 @@ class _Pool:
         if (below := surplus(fewest)) >= 0:
             return [(light, count - fewest, False)]
         chosen = _root(surplus, fewest, most, below, above)
+        for grain in TILE, TILE // 2:
+            whole = (chosen + grain // 2) // grain * grain
+            if fewest <= whole <= most and abs(surplus(whole)) <= leeway:
+                chosen = whole
+                break
         return [(heavy, chosen, True), (light, count - chosen, False)]
 
     def take(self, piece: _Piece, size: int, heavy_end: bool) -> tuple[int, int]:

@@ -12,17 +12,18 @@ from magi.planner.traffic import Totals
 
 # What a spare multiprocessor costs a kernel: one of an H100's 132.
 SHARE_OF_ONE_SM = 1 / 132
-# Kernels take their time by tiles, full or not, and starting on a row of tiles takes as long as two or three. So a
+# Kernels take their time by tiles, full or not, and starting on a row of tiles takes as long as up to one more. So a
 # stage pays this many pairs' worth, forward and backward, for each query that has work and for each key. The numbers
 # are fitted to the Hopper kernels' schedules.
-QUERY_PAIRS, KEY_PAIRS = (300, 0), (160, 280)
+QUERY_PAIRS, KEY_PAIRS = (120, 70), (25, 75)
 # A stage has few tiles on one side, which share less in L2 and end less evenly than a whole mask's. Measured, its
 # tiles take this much longer.
 STAGE_SLOWDOWN = 1.035
 # Splitting the local work of backward in two costs this many launches' worth.
 SPLIT_LAUNCHES = 4
-# A further wave costs this many in forward, as its kernel ends unevenly, and twice as many in backward.
-WAVE_LAUNCHES = 1.5
+# A wave's few heads end unevenly. Measured, each further one costs this many pairs of one head for each token, but at
+# most this share of the whole work.
+WAVE_PAIRS, WAVE_SHARE = 2400, 0.04
 # The stages' sizes to try: those before the full size, that size, and those after. The first and the last are small,
 # as only the local work hides the first fetch and the last return.
 RAMPS = (((), 1, ()), ((1,), 1, ()), ((1,), 2, (1,)), ((1, 3), 6, (3, 1)))
@@ -67,31 +68,34 @@ class Rates:
         link_gbps = cluster.node_gbps if lanes_share_node else cluster.network_gbps
         self._a_head = Exchange(a_head * 1e-9 / link_gbps, a_head * 2 * a_pass)
 
-    def waves(self, *, several: bool) -> list[Wave]:
+    def waves(self, pairs: float, *, several: bool) -> list[Wave]:
+        """For a pool with this many visible pairs."""
         lanes, (wire, copy) = self.lanes, self._a_head
+        uneven = min(self.tokens * WAVE_PAIRS / lanes.most[0], WAVE_SHARE * pairs)
         waves: list[Wave] = []
         for part in (lanes.waves if several else [lanes]) if len(lanes.query_heads) > 1 else ():
             heads, _, inputs, keys, output = part.most
-            share, adds = heads / lanes.most[0], bool(waves) and lanes.one_key_head
-            inputs += 0 if adds else keys
-            # A wave on the key head of another writes wide gradients of its own, which take three passes to add.
-            extra = WAVE_LAUNCHES * self.launch * bool(waves)
-            waves.append(
-                Wave(
-                    share,
-                    Exchange(inputs * wire + (1 if adds else 2) * self.launch, inputs * copy),
-                    Exchange(output * wire + self.launch, output * copy),
-                    (extra, 2 * extra + 8 * adds * self.tokens * self.a_key_row),
-                )
-            )
+            forward, backward = (uneven * seconds + self.launch if waves else 0 for seconds in self.a_pair)
+            if waves and lanes.one_key_head:
+                # It brings no keys, and its wide gradients are written and then added.
+                there = Exchange(inputs * wire + self.launch, inputs * copy)
+                backward += 8 * self.tokens * self.a_key_row
+            else:
+                there = Exchange((inputs + keys) * wire + 2 * self.launch, (inputs + keys) * copy)
+            back = Exchange(output * wire + self.launch, output * copy)
+            waves.append(Wave(heads / lanes.most[0], there, back, (forward, backward)))
         return waves
 
     def least_seconds(self, pairs: int, pools: int) -> float:
         """The time for a mask's pairs if moving keys cost nothing. It spares planning the splits that cannot win."""
         forward, backward = (pairs / pools + self.tokens * (QUERY_PAIRS[i] + KEY_PAIRS[i]) for i in (0, 1))
         kernels = (forward * self.a_pair[0] + backward * self.a_pair[1]) * (STAGE_SLOWDOWN if pools > 1 else 1)
-        exposed = sum(sum(wave.inputs + wave.output) for wave in self.waves(several=pools == 1)[:1])
-        return kernels + 2 * (exposed + self.launch) + 5 * self.all_queries
+
+        def exposed(waves: list[Wave]) -> float:
+            return sum(2 * sum(wave.inputs + wave.output) for wave in waves[:1]) + sum(sum(w.extra) for w in waves)
+
+        exchange = min(exposed(self.waves(pairs, several=several)) for several in {False, pools == 1})
+        return kernels + exchange + 2 * self.launch + 5 * self.all_queries
 
 
 class Model:
@@ -173,7 +177,7 @@ class Model:
             sent=shares * (self._sent * rates.a_key_row),
             queries=rates.all_queries,
             keys=rates.tokens * rates.a_key_row,
-            waves=rates.waves(several=pipeline.in_waves),
+            waves=rates.waves(float(totals.local_pairs[0]), several=pipeline.in_waves),
             slowdown=rates.cluster.spare_sms * SHARE_OF_ONE_SM,
         )
 

@@ -9,7 +9,7 @@ from magi.mask.slices import Integers
 from magi.planner.geometry import even_counts, offsets
 
 # Nothing hides the exchange before the first wave and after the last, so each has only this fraction of the heads.
-END_WAVE = 1 / 4
+END_WAVE = 1 / 8
 
 
 class Lanes:

@@ -33,7 +33,8 @@ def deal_in_nodes(
     work: Work, held: list[list[Span]], documents: list[Span], counts: list[int], node_size: int, tile: int
 ) -> list[Run]:
     """Runs that give each rank its count of tokens, and an equal share of the work that its node holds."""
-    heavy, long = STRIPED_WORK * work(documents[-1][1]) / len(counts), STRIPED_LENGTH * counts[0]
+    mean = work(documents[-1][1]) / len(counts)
+    heavy, long = STRIPED_WORK * mean, STRIPED_LENGTH * counts[0]
     runs = []
     for first, spans in zip(range(0, len(counts), node_size), held, strict=True):
         striped: list[Span] = []
@@ -51,7 +52,7 @@ def deal_in_nodes(
                 stripes.append((start, stop, rank))
                 left[rank] -= stop - start
                 loads[rank] += work(stop) - work(start)
-        runs += [(start, stop, first + rank) for start, stop, rank in stripes + deal(work, dealt, left, loads)]
+        runs += [(start, stop, first + rank) for start, stop, rank in stripes + deal(work, dealt, left, loads, mean)]
     return runs
 
 

@@ -142,7 +142,7 @@ class Placer:
         documents = bundled(self._documents, counts[0])
         if node_size < len(counts) and (packed := self._packed(documents, counts, node_size)):
             return packed
-        runs = deal(self._work, documents, counts, [0] * len(counts))
+        runs = deal(self._work, documents, counts, [0] * len(counts), self._work(self._tokens) / len(counts))
         return runs if node_size >= len(counts) else _gathered_in_nodes(runs, self._work)
 
     def _packed(self, documents: list[Span], counts: list[int], node_size: int) -> list[Run] | None:

@@ -1,5 +1,6 @@
 """What the tests of attention under a plan share. On a GPU they run bf16 on the Hopper kernel, over NCCL."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import magi
 from magi import Cluster, Mask
 from tests import oracle, ranks
 
-# Here even a small mask's kernels outlast its transfers, and a head exchange pays to hide.
+# Here even a small mask's kernels outlast its transfers.
 SLOW = Cluster(forward_tflops=1e-4, backward_tflops=1e-4, node_gbps=0.01, network_gbps=0.01, launch_us=0)
 # Each kind of configuration, as heads and arguments of `magi.plan`, for 4 or 8 ranks.
 KINDS = {
@@ -66,7 +67,8 @@ def of_kind(kind, mask):
 
 
 def in_waves(world_size):
-    return {"head_parallel": world_size, "cluster": SLOW}
+    """Arguments under which even a small mask's head exchange is worth hiding."""
+    return {"head_parallel": world_size, "cluster": dataclasses.replace(SLOW, node_gbps=1e-4)}
 
 
 def attend(q, k, v, plan):

@@ -18,16 +18,16 @@ def laid_out(name, **options):
 
 def test_steps_are_tiles_and_visits():
     # Three tiles of keys, the last of one key, and three or five tiles of queries.
-    masks, visits = [Mask.causal(257)], 3 * benchmark.VISIT_STEPS
-    assert benchmark.tile_steps(masks, backward=False) == [1 + 2 + 3 + visits]
-    assert benchmark.tile_steps(masks, backward=True) == [5 + 3 + 1 + visits]
+    masks, (forward, backward) = [Mask.causal(257)], benchmark.VISIT_STEPS
+    assert benchmark.tile_steps(masks, backward=False) == [1 + 2 + 3 + 3 * forward]
+    assert benchmark.tile_steps(masks, backward=True) == [5 + 3 + 1 + 3 * backward]
 
 
 def test_a_stage_s_tiles_start_afresh_at_a_stretch_of_whole_ones():
     # Seven keys for the first tile of queries, and then two tiles of keys for the second.
     arrival = Mask.from_ranges([(0, 128), (128, 256)], [(263 - 7, 263), (0, 256)], shape=(256, 263))
     shifted = Mask.from_ranges([(0, 128), (128, 256), (0, 128)], [(0, 7), (7, 263), (263, 264)], shape=(256, 264))
-    visits = 2 * benchmark.VISIT_STEPS
+    visits = 2 * benchmark.VISIT_STEPS[0]
     assert benchmark.tile_steps([Mask.causal(256), arrival, shifted], backward=False)[1:] == [3 + visits, 4 + visits]
 
 
@@ -40,7 +40,7 @@ def test_the_model_is_near_the_time_of_the_steps_counted(name):
 def test_stages_of_corpus_documents_fill_their_tiles():
     layout = laid_out("docs-corpus/64", head_parallel=1, stages=2)
     whole = benchmark.counted(lay_out(layout.mask, 1, layout.settings))[0]
-    assert (benchmark.counted(layout)[0] * 64 / whole).max() <= 1.2
+    assert (benchmark.counted(layout)[0] * 64 / whole).max() <= 1.12
 
 
 @pytest.mark.parametrize("name", CASES)
