@@ -22,6 +22,9 @@ TOLERATED_IMBALANCE = 1.015
 FILLINGS = 0.45, 0.6
 # Documents are striped in whole tiles if a rank has this many, so that enough is left to even the ranks out.
 FEWEST_TILES = 16
+# The last rank dealt to gets the leftovers of several documents, with all their keys and ragged tiles. So it is spared
+# the work of this many tokens, as far as that adds no more than this share to each other rank's.
+LEFTOVER_TOKENS, LEFTOVER_SHARE = 160, 0.003
 
 
 class Placement:
@@ -142,7 +145,10 @@ class Placer:
         documents = bundled(self._documents, counts[0])
         if node_size < len(counts) and (packed := self._packed(documents, counts, node_size)):
             return packed
-        runs = deal(self._work, documents, counts, [0] * len(counts), self._work(self._tokens) / len(counts))
+        mean, loads = self._work(self._tokens) / len(counts), [0] * len(counts)
+        if len(documents) > 1:
+            loads[-1] = int(mean * min(LEFTOVER_TOKENS / counts[0], LEFTOVER_SHARE * (len(counts) - 1)))
+        runs = deal(self._work, documents, counts, loads, mean)
         return runs if node_size >= len(counts) else _gathered_in_nodes(runs, self._work)
 
     def _packed(self, documents: list[Span], counts: list[int], node_size: int) -> list[Run] | None:
