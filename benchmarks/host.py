@@ -14,7 +14,8 @@ import torch
 
 import magi
 from magi.kernels import hopper
-from magi.kernels.hopper.program import program
+from magi.kernels.hopper.program import BackwardProgram, ForwardProgram, program
+from magi.kernels.hopper.shapes import shape_for
 from magi.kernels.interface import Options, Stages
 from workloads import Workload, kernel_workloads
 
@@ -35,9 +36,9 @@ def median_seconds(call: Callable[[], object], repeats: int) -> float:
 
 def prepare(make_mask: Callable[[], magi.Mask], like: torch.Tensor) -> None:
     """All that the first forward and backward call with a mask do beyond later calls."""
-    stages = Stages([make_mask()])
-    for backward in (False, True):
-        program(stages, like, backward=backward)[0].sharing(0, *HEADS)
+    stages, shape = Stages([make_mask()]), shape_for(128, 128)
+    program(ForwardProgram, stages, like, shape, *HEADS)
+    program(BackwardProgram, stages, like, shape, False)[0].sharing(0, *HEADS)
 
 
 def corpus(tokens: int) -> Workload:

@@ -1,4 +1,4 @@
-"""Times a back end of magi beside cuDNN and FlexAttention, forward and backward, in bf16 at head dim 128."""
+"""Times a back end of magi beside cuDNN and FlexAttention, forward and backward; or its own options."""
 
 import argparse
 import json
@@ -7,22 +7,20 @@ from pathlib import Path
 
 import torch
 
+import options
 import report
 from magi.cli import contest
 from workloads import TOKENS, Workload, kernel_workloads
 
 HEADS = [32, 8]
-HEAD_DIM = 128
+DIMS = [128, 128]
 # Not "auto", so that a missing library is an error and not a slow row.
 BACKENDS = ("hopper", "triton")
 PEERS = ("cudnn", "flex")
 
 
-def measure(
-    workload: Workload, heads: list[int], backend: str, peers: list[str], rounds: int, device: str = "cuda"
-) -> tuple[dict[str, contest.Reading], dict[str, str]]:
-    data = contest.inputs(workload.tokens, heads, HEAD_DIM, torch.bfloat16, device)
-    return contest.measure(workload, data, backend, peers, rounds)
+def inputs(tokens: int, args: argparse.Namespace, device: str = "cuda") -> list[torch.Tensor]:
+    return contest.inputs(tokens, args.heads, args.dims[0], getattr(torch, args.dtype), device, args.dims[1])
 
 
 def positive(text: str) -> int:
@@ -38,6 +36,11 @@ def parse(masks: list[str]) -> argparse.Namespace:
     add("--backend", choices=BACKENDS, default="hopper", help="(hopper)")
     add("--peers", nargs="*", choices=[*PEERS, "none"], default=PEERS, help="(both)")
     add("--heads", nargs=2, type=positive, default=HEADS, metavar=("Q", "K"), help="query and key heads (32 8)")
+    add("--dims", nargs=2, type=positive, default=DIMS, metavar=("K", "V"), help="head dims (128 128)")
+    add("--dtype", choices=("bfloat16", "float16"), default="bfloat16", help="(bfloat16)")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--options", nargs="+", choices=options.NAMES, help="time these beside the plain call, and no peers")
+    instead("--decode", action="store_true", help=f"time one query against {options.DECODE_KEYS} keys, or --tokens")
     add("--rounds", type=positive, default=9, help="rounds of about 80 ms for each figure (9)")
     add("--tokens", type=positive, help=f"draw new masks of this length, causal-4k of an eighth of it ({TOKENS})")
     add("--seed", type=int, help="draw new masks from this seed")
@@ -48,6 +51,8 @@ def parse(masks: list[str]) -> argparse.Namespace:
         parser.error(f"--heads is {args.heads[0]} {args.heads[1]}, but Q must be a multiple of K")
     if args.seed is not None and args.seed < 0:
         parser.error(f"--seed is {args.seed}, but must be at least 0")
+    if args.json and (args.options or args.decode):
+        parser.error("--json holds readings beside peers, so it does not go with --options or --decode")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json is {args.json}, but its folder does not exist")
     if not torch.cuda.is_available():
@@ -59,35 +64,60 @@ def main() -> None:
     workloads = kernel_workloads()
     args = parse(list(workloads))
     redrawn = args.tokens not in (None, TOKENS) or args.seed is not None
-    tokens, seed = args.tokens or TOKENS, args.seed or 0
-    setting = {
+    tokens, seed = args.tokens or (options.DECODE_KEYS if args.decode else TOKENS), args.seed or 0
+    setting: dict[str, object] = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
         "backend": args.backend,
         "heads": args.heads,
+        "dims": args.dims,
+        "dtype": args.dtype,
         "tokens": tokens,
         "seed": seed if redrawn else None,
         "rounds": args.rounds,
     }
-    names = ["magi", *args.peers]
     print(", ".join(f"{key} {value}" for key, value in setting.items() if value is not None))
+    if args.decode:
+        rate, copy = options.decode(inputs(tokens, args), args.backend, args.rounds)
+        print(f"One query reads K and V at {rate:.0f} GB/s: {rate / copy:.2f} of a copy's {copy:.0f}.")
+        return
+    chosen = {mask: workloads[mask].redraw(tokens, seed) if redrawn else workloads[mask] for mask in args.masks}
+    if args.options:
+        time_options(chosen, args)
+    else:
+        time_peers(chosen, args, setting, published=(args.heads, args.dims) == (HEADS, DIMS) and not redrawn)
+
+
+def time_options(workloads: dict[str, Workload], args: argparse.Namespace) -> None:
+    print("Each cell is forward/backward: the speed with an option over that without.\n")
+    speeds = {
+        mask: options.speeds(args.options, workload.mask(), inputs(workload.tokens, args), args.backend, args.rounds)
+        for mask, workload in workloads.items()
+    }
+    print(report.table({name: {mask: row[name] for mask, row in speeds.items()} for name in args.options}, workloads))
+
+
+def time_peers(
+    workloads: dict[str, Workload], args: argparse.Namespace, setting: dict[str, object], *, published: bool
+) -> None:
+    names = ["magi", *args.peers]
     print("Each cell is forward/backward. MiB: peak memory beyond inputs, results and the prepared mask.\n")
     print(report.header(names), flush=True)
 
     readings: report.Readings = {}
     failures = []
-    for mask in args.masks:
-        workload = workloads[mask].redraw(tokens, seed) if redrawn else workloads[mask]
-        readings[mask], errors = measure(workload, args.heads, args.backend, args.peers, args.rounds)
+    for mask, workload in workloads.items():
+        data = inputs(workload.tokens, args)
+        readings[mask], errors = contest.measure(workload, data, args.backend, args.peers, args.rounds)
         failures += [f"{name} failed on {mask}: {error}" for name, error in errors.items()]
         print(report.row(mask, readings[mask], names), flush=True)
         if args.json:
             table = {key: {name: cell._asdict() for name, cell in row.items()} for key, row in readings.items()}
             args.json.write_text(json.dumps({**setting, "readings": table, "failures": failures}, indent=2) + "\n")
 
-    print("\n" + report.ratios(readings, args.peers, published=args.heads == HEADS and not redrawn), flush=True)
+    print("\n" + report.ratios(readings, args.peers, published=published), flush=True)
     if failures:
         sys.exit("\n".join(failures))
 

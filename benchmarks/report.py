@@ -54,11 +54,14 @@ def ratios(readings: Readings, peers: Sequence[str], *, published: bool) -> str:
         for name, rates in rivals.items()
         if rates
     }
-    if not columns:
-        return ""
-    rows = [line(mask, [_cell(c[mask], 2) if mask in c else "-" for c in columns.values()]) for mask in readings]
+    return "\n".join([table(columns, readings), *notes]) if columns else ""
+
+
+def table(columns: dict[str, dict[str, Pair]], masks: Iterable[str]) -> str:
+    """Ratios by column and then by mask, and their means."""
+    rows = [line(mask, [_cell(c[mask], 2) if mask in c else "-" for c in columns.values()]) for mask in masks]
     means = line("geometric mean", [_cell(_mean(column.values()), 2) for column in columns.values()])
-    return "\n".join([line("mask", columns), *rows, means, *notes])
+    return "\n".join([line("mask", columns), *rows, means])
 
 
 def _scaling(scale: Pair, cudnn: dict[str, Pair] | None) -> str:

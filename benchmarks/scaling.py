@@ -48,7 +48,7 @@ def step(executor: Executor, tokens: int, data: list[torch.Tensor]) -> tuple[tor
     q, k, v, dout = (x[:tokens] for x in data)
     options = Options(HEAD_DIM**-0.5)
     out, lse, exchanged = executor.forward(q, k, v, hopper, options)
-    return executor.backward(exchanged or (q, k, v, out, lse), dout, None, hopper, options)
+    return executor.backward(exchanged or (q, k, v, out, lse), dout, None, hopper, options)[:3]
 
 
 def one_gpu(mask: magi.Mask) -> tuple[timing.Call, int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from magi.kernels import arguments, ops, select
 from magi.kernels.interface import Options, Pair
-from magi.kernels.merging import SinkGradient
+from magi.kernels.merging import one_sink
 from magi.mask import Mask
 from magi.parallel import Plan
 from magi.parallel import ops as planned
@@ -110,7 +110,7 @@ def attention(
         raise TypeError(f"mask_or_plan is a {type(mask_or_plan).__name__}; it must be a magi.Mask or a magi.Plan")
 
     options, maxima = Options(scale, softcap, dropout, deterministic), "max_logits" in names
-    if batch is None and sink is None and alibi_slopes is None and not (dropout or maxima or deterministic):
+    if batch is None and sink is None and alibi_slopes is None and not (dropout or maxima):
         out, lse = attend(q, k, v, mask_or_plan._handle, 1, backend, options)
         return (out, Stats(lse)) if len(names) else out
     out, results = _attend_by_head(q, k, v, mask_or_plan, backend, options, sink, alibi_slopes, maxima=maxima)
@@ -135,10 +135,7 @@ def _attend_by_head(
     # Samples end to end need no copy. Side by side, as more heads, they keep their positions and a plan's routes.
     as_heads = isinstance(over, Plan) or slopes is not None or options.dropout > 0
     copies = batch if as_heads else 1
-    sink = None
-    if sinks is not None:
-        sinks = arguments.by_head("sink", sinks, q).to(wide)
-        sink = sinks.detach().logsumexp(0)
+    sink = None if sinks is None else one_sink(arguments.by_head("sink", sinks, q).to(wide))
     if slopes is not None:
         if isinstance(over, Mask) and over._rearranged:
             raise ValueError("alibi_slopes needs positions, which `plan.local_mask` drops; use `plan.with_mask`")
@@ -154,17 +151,12 @@ def _attend_by_head(
     )
     if batched:
         q, k, v = (x.transpose(0, 1).flatten(1, 2) if as_heads else x.flatten(0, 1) for x in (q, k, v))
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if options.deterministic and trains and not torch.compiler.is_compiling():
-        select.choose(backend, q, k, v, options.for_backward(), backward=True)  # Refuses now, not after forward.
 
     if isinstance(over, Plan):
         results = planned.attend(q, k, v, over._handle, batch, backend, options)
     else:
         results = ops.attend(q, k, v, over._handle, batch // copies, backend, options)
     out, lse = _unfolded(results, batch, as_heads) if batched else results
-    if sinks is not None:
-        out, lse = SinkGradient.apply(out, lse, sinks, sink)  # type: ignore[no-untyped-call]
     return out, Stats(lse, None if options.max_logits is None else options.max_logits.view(copies, heads).amax(0))
 
 

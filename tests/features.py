@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 import magi
 from tests import oracle
 
-# Hopper's kernels serve the first two.
-FEATURES = ("batch", "sink", "softcap", "alibi_slopes", "dropout", "max_logits")
+# Hopper's kernels serve the first four.
+FEATURES = ("batch", "sink", "softcap", "max_logits", "alibi_slopes", "dropout")
 SEED = 7
 
 

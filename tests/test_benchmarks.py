@@ -1,6 +1,7 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 import kernels
 import magi
+import options
 import report
 from magi.cli import contest, contestants, flex, timing
 from workloads import Workload, kernel_workloads
@@ -109,22 +111,53 @@ def test_the_best_rates_follow_cudnn_only_beyond_the_noise():
     assert "best" not in report.ratios(readings, ["cudnn"], published=False)
 
 
-def test_a_wrong_peer_is_reported_and_the_rest_is_kept(monkeypatch, tmp_path, capsys):
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(kernels, "inputs", partial(kernels.inputs, device="cpu"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "none")
+
+
+def test_each_option_is_timed_beside_the_plain_call(on_cpu, monkeypatch, capsys):
+    attention, keywords, counts = magi.attention, set(), []
+
+    def spy(*args, backend, **options):
+        keywords.update(options["stats"] if name == "stats" else name for name in options)
+        return attention(*args, **options)
+
+    def seconds(calls, rounds):
+        counts.append([len(call()) for call in calls.values()])
+        return dict.fromkeys(calls, 2.0) | {"plain": 1.0}
+
+    monkeypatch.setattr(magi, "attention", spy)
+    monkeypatch.setattr(timing, "seconds_by_turns", seconds)
+    monkeypatch.setattr(sys, "argv", ["kernels.py", "--masks", "causal", "--tokens", "8", "--options", *options.NAMES])
+    kernels.main()
+    assert keywords == set(options.NAMES)
+    assert counts == [[1, 1, 1, 1, 2, 1], [3, 3, 4, 3, 3, 3]]
+    assert capsys.readouterr().out.splitlines()[-1].split()[2:] == ["0.50/0.50"] * len(options.NAMES)
+
+
+def test_decoding_counts_a_copy_s_reads_and_writes(on_cpu, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "median_seconds", lambda calls, rounds: dict.fromkeys(calls, 1e-9))
+    monkeypatch.setattr(sys, "argv", ["kernels.py", "--decode", "--tokens", "5", "--dims", "16", "8"])
+    kernels.main()
+    assert f"at {5 * 8 * 24 * 2} GB/s: 0.50 of" in capsys.readouterr().out
+
+
+def test_a_wrong_peer_is_reported_and_the_rest_is_kept(on_cpu, monkeypatch, tmp_path, capsys):
     def sdpa(q, k, v, causal):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
-    attention, measure, backends = magi.attention, kernels.measure, set()
+    attention, backends = magi.attention, set()
     monkeypatch.setattr(magi, "attention", lambda *args, backend: backends.add(backend) or attention(*args))
-    monkeypatch.setattr(kernels, "measure", lambda *args: measure(*args, device="cpu"))
     monkeypatch.setattr(contestants, "_cudnn", sdpa)
     monkeypatch.setattr(flex, "attend", lambda q, k, v, mask: sdpa(q, k, v, causal=False))
     monkeypatch.setattr(timing, "extra_bytes", lambda call: 2**20)
     monkeypatch.setattr(timing, "median_seconds", lambda calls, rounds: dict.fromkeys(calls, 1e-12))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "none")
     path = tmp_path / "readings.json"
-    options = ["--masks", "causal", "full", "--tokens", "64", "--heads", "4", "2", "--json", str(path)]
-    monkeypatch.setattr(sys, "argv", ["kernels.py", "--backend", "triton", *options])
+    sizes = ["--masks", "causal", "full", "--tokens", "64", "--heads", "4", "2", "--dims", "24", "16"]
+    monkeypatch.setattr(sys, "argv", ["kernels.py", "--backend", "triton", *sizes, "--json", str(path)])
 
     with pytest.raises(SystemExit, match="flex failed on causal: ValueError: out differs"):
         kernels.main()
@@ -134,6 +167,6 @@ def test_a_wrong_peer_is_reported_and_the_rest_is_kept(monkeypatch, tmp_path, ca
         "causal": ["magi", "cudnn"],
         "full": ["magi", "cudnn", "flex"],
     }
-    operations = 4 * 64 * 64 * 4 * 128
-    assert readings["full"]["flex"]["tflops"] == pytest.approx([operations, 2.5 * operations])
+    pairs = 2 * 64 * 64 * 4
+    assert readings["full"]["flex"]["tflops"] == pytest.approx([pairs * (24 + 16), pairs * (3 * 24 + 2 * 16)])
     assert "geometric mean" in capsys.readouterr().out

@@ -24,7 +24,7 @@ TARGETS = [ON_CPU, ON_HOPPER, TORCH_ON_CUDA]
 
 def draw(target, names, shape, heads=(4, 2), seed=0):
     """Leaves out the features that the target lacks."""
-    names = set(names) & set(FEATURES[:2] if target == HOPPER else FEATURES)
+    names = set(names) & set(FEATURES[:4] if target == HOPPER else FEATURES)
     dims = target.dim, target.dim if target == HOPPER else 8
     tensors, options = features.draw(names, shape, heads, dims=dims, dtype=target.dtype, seed=seed)
     return [x.to(target.device) for x in tensors], options
@@ -135,12 +135,12 @@ def test_a_frozen_sink_leaves_the_other_gradients_right():
     features.check(results, tensors, mask.to_dense(), options)
 
 
-def test_a_sink_s_second_derivative_is_not_wrong():
-    q, k, v, *_ = CPU._replace(dtype=torch.float64, dim=2).draw((5, 3), (2, 1))
-    sink = torch.randn(2, 2, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(
-        lambda sink: features.attend(q, k, v, Mask.causal(5, 3), sink=sink, stats="lse")[:2], sink
-    )
+def test_a_sink_s_second_derivative_raises():
+    q, k, v, *_ = CPU.draw((5, 3), (2, 1))
+    sink = torch.randn(2, 2, requires_grad=True)
+    (dsink,) = torch.autograd.grad(magi.attention(q, k, v, Mask.causal(5, 3), sink=sink).sum(), sink, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        dsink.sum().backward()
 
 
 @pytest.mark.parametrize("names", [["batch"], ["batch", "alibi_slopes"]])
@@ -264,7 +264,6 @@ def test_a_replayed_graph_takes_new_values_and_new_random_numbers(target):
 
 @pytest.mark.parametrize("window", [None, 100])
 def test_deterministic_runs_have_the_same_bits(device, window):
-    """On a GPU this is Hopper's forward with another back end's backward."""
     target, longest, runs = (HOPPER, [777, 4096], 200) if device == "cuda" else (CPU, [77, 400], 3)
     mask = Mask.documents([1, 0, *longest], window=window)
     tensors, options = draw(target, [], mask.shape, (16, 2))
@@ -273,12 +272,12 @@ def test_deterministic_runs_have_the_same_bits(device, window):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Puts first a back end with Hopper's refusals of options, and lists the passes that it runs."""
+    """Puts first a back end with Hopper's refusals of options, and lists whether its passes are deterministic."""
     ran, like = [], SimpleNamespace(is_cuda=True, get_device=int, dtype=torch.bfloat16, shape=(1, 1, 128))
     backend = SimpleNamespace(
         refusal=lambda q, k, v, options: library.refusal(like, like, like, options),
-        forward=lambda *x: ran.append("forward") or torch_backend.forward(*x),
-        backward=lambda *x: ran.append("backward") or torch_backend.backward(*x),
+        forward=lambda *x: ran.append(x[-1].deterministic) or torch_backend.forward(*x),
+        backward=lambda *x: ran.append(x[-1].deterministic) or torch_backend.backward(*x),
     )
     monkeypatch.setattr(library, "_device_refusal", lambda index: None)
     monkeypatch.setattr(select, "BACKENDS", {"hopper": backend, "torch": torch_backend})
@@ -286,29 +285,24 @@ def passes(monkeypatch):
 
 
 @pytest.mark.parametrize("planned", [False, True])
-@pytest.mark.parametrize("name", [*FEATURES, "deterministic"])
-def test_each_pass_takes_the_first_back_end_that_serves_it(passes, name, planned):
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_call_takes_the_first_back_end_that_serves_it(passes, name, planned):
     tensors, options = draw(CPU, [name], (8, 8))
-    options["deterministic"] = name == "deterministic"
     over = magi.plan(Mask.causal(8), heads=(4, 2), head_dim=16) if planned else Mask.causal(8)
     features.run(over, tensors, options, "auto")
-    both = ["forward", "backward"]
-    assert passes == {"batch": both, "sink": both, "max_logits": both[1:], "deterministic": both[:1]}.get(name, [])
-    if passes != both:
-        passes.clear()
+    assert len(passes) == 2 * (name in FEATURES[:4])
+    if not passes:
         with pytest.raises(ValueError, match=f"'hopper', which cannot serve this call.*{name}"):
             features.run(over, tensors, options, "hopper")
         assert not passes
 
 
-@pytest.mark.parametrize(("argument", "wanted"), [(None, ["forward"]), (False, ["forward", "backward"])])
-def test_deterministic_follows_torch_unless_given(passes, argument, wanted):
+@pytest.mark.parametrize("argument", [None, False])
+def test_deterministic_follows_torch_unless_given(passes, argument):
     tensors, options = draw(CPU, [], (8, 8))
     torch.use_deterministic_algorithms(True)
     try:
         features.run(Mask.causal(8), tensors, options | {"deterministic": argument}, "auto")
-        with torch.no_grad():
-            magi.attention(tensors[0].requires_grad_(), *tensors[1:3], Mask.causal(8), backend="hopper")
     finally:
         torch.use_deterministic_algorithms(False)
-    assert passes == [*wanted, "forward"]
+    assert passes == [argument is None] * 2

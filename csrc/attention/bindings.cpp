@@ -5,6 +5,7 @@
 #include <tvm/ffi/function.h>
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <numbers>
 
@@ -33,7 +34,13 @@ Rows rows(Tensor tensor) {
   const auto stride = [&](int dimension) {
     return tensor.size(dimension) > 1 ? tensor.stride(dimension) : tensor.size(2);
   };
-  return {data<void>(tensor), tensor.size(1), tensor.size(2), stride(0), stride(1)};
+  const Half type = tensor.dtype().code == kDLBfloat ? kBf16 : kFp16;
+  return {data<void>(tensor), tensor.size(1), tensor.size(2), stride(0), stride(1), type};
+}
+
+// A softcap of 0 is none.
+Scales scales(double scale, double softcap) {
+  return {float(softcap ? scale / softcap : 0), float((softcap ? softcap : scale) * std::numbers::log2e)};
 }
 
 // The device of a tensor, made current, and the caller's stream on it.
@@ -43,14 +50,14 @@ struct Place {
         scope(device),
         stream(static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device))) {}
 
-  Launch launch(int spare_sms, int64_t late_stream) const {
+  Launch launch(Kind kind, int spare_sms, int64_t late_stream) const {
     int count;
     check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "count the multiprocessors");
-    return {stream, reinterpret_cast<cudaStream_t>(late_stream), count, spare_sms};
+    return {kind, stream, reinterpret_cast<cudaStream_t>(late_stream), count, spare_sms};
   }
 
-  void zero(float* values, int64_t count) const {
-    check(cudaMemsetAsync(values, 0, count * sizeof(float), stream), "zero a gradient");
+  void zero(void* words, int64_t count) const {
+    check(cudaMemsetAsync(words, 0, count * sizeof(float), stream), "zero some sums");
   }
 
   int device;
@@ -71,66 +78,75 @@ CUtensorMap map_or(Tensor tensor, Tensor other, int box_rows) {
   return make_tile_map(rows(tensor.size(0) ? tensor : other), box_rows);
 }
 
-void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor state, Tensor items, Tensor runs,
-             Tensor edges, Tensor patterns, Tensor counter, double scale, int cluster, int section, int spare_sms,
-             int64_t late_stream) {
+// `key_dim` is the kernel's, and `pack` a power of 2. With `joints`, their pieces are merged afterwards.
+void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor state, MaybeTensor sink,
+             MaybeTensor max_logits, Tensor items, Tensor runs, Tensor edges, Tensor patterns, MaybeTensor joints,
+             Tensor counter, double scale, double softcap, int key_dim, int pack, int cluster, int section,
+             int spare_sms, int64_t late_stream) {
   if (items.numel() == 0) return;
   const Place place(q);
-  const int heads = q.size(1);
+  const int heads = q.size(1), key_heads = k.size(1), group = heads / key_heads, packs = (group + pack - 1) / pack;
+  const int tokens = kForwardQueries / pack;
+  const auto box_rows = [&](int dim) { return key_rows(key_dim) / (dim / kBoxColumns % 2 ? cluster : 1); };
+  const Scales factors = scales(scale, softcap);
   const ForwardArguments arguments{
-      .q = make_tile_map(rows(q), kOuterRows),
-      .k = map_or(k, q, kForwardKeys),
-      .v = map_or(v, q, kForwardKeys),
+      .q = make_tile_map(rows(q), tokens),
+      .k = map_or(k, q, box_rows(key_dim)),
+      .v = map_or(v, q, box_rows(value_dim(key_dim))),
       .out = make_tile_map(rows(out), 16),
-      .schedule = schedule(items, runs, edges, patterns, counter, heads / cluster, section),
-      .lse = data<float>(lse),
-      .state = data<float4>(state),
-      .heads = heads,
-      .group = int(heads / k.size(1)),
-      .query_tiles = state.has_value() ? int(state.value().size(1)) : 0,
-      .scale_log2 = float(scale * std::numbers::log2e),
-      .slack = float(kSlack / (scale * std::numbers::log2e)),
+      .schedule = schedule(items, runs, edges, patterns, counter, key_heads * packs / cluster, section),
+      .packing = {heads, group, std::countr_zero(unsigned(tokens)), packs},
+      .results = {data<float>(lse), data<float>(sink), data<float4>(state),
+                  state.has_value() ? int(state.value().size(1)) : 0},
+      .max_logits = data<float>(max_logits),
+      .cluster = cluster,
+      .scales = factors,
+      .slack = {kSlack / factors.log2, max_logits.has_value() ? 0 : kSlack / factors.log2},
   };
-  launch_forward(arguments, cluster, place.launch(spare_sms, late_stream));
+  launch_forward(arguments, place.launch({rows(q).type, key_dim, softcap > 0}, spare_sms, late_stream));
+  if (!joints.has_value()) return;
+  launch_join(data<Joint>(joints), joints.value().numel() / (sizeof(Joint) / sizeof(int)), arguments.packing,
+              arguments.results, rows(out), key_dim, place.stream);
 }
 
-// Backward's scratch memory is one fp32 tensor, of [heads, query tiles, SCRATCH_WORDS], cut into three.
-struct Scratch {
-  static constexpr int kSums = kBackwardQueries * kHeadDim;
+// Backward's scratch memory is one fp32 tensor, of [heads, query tiles, words], cut into three.
+RowArguments parts_of(Tensor scratch, const int* edges) {
+  const int64_t count = scratch.size(0) * scratch.size(1),
+                sums = scratch.size(2) - sizeof(Statistics) / sizeof(float) - 1;
+  const auto statistics = reinterpret_cast<Statistics*>(data<float>(scratch) + count * sums);
+  return {edges,
+          int(scratch.size(1)),
+          int(sums / kBackwardQueries),
+          data<float>(scratch),
+          statistics,
+          reinterpret_cast<int*>(statistics + count)};
+}
 
-  explicit Scratch(Tensor tensor)
-      : tiles(tensor.size(1)),
-        dq_sums(data<float>(tensor)),
-        statistics(reinterpret_cast<Statistics*>(dq_sums + tensor.size(0) * tiles * kSums)),
-        claims(reinterpret_cast<int*>(statistics + tensor.size(0) * tiles)) {}
-
-  int tiles;
-  float* dq_sums;
-  Statistics* statistics;
-  int* claims;
-};
-
-// dk and dv are bf16 or fp32. In bf16, jobs that share their rows need `sums`: both in fp32, one after the other.
+// dk and dv are of 16 bits or 32. With 16, jobs that share their rows need `sums`: both in fp32, one after the other.
+// An ordered schedule needs `turns`, with room for dq_turns and key_turns.
 void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor dk, Tensor dv, MaybeTensor sums,
-              Tensor items, Tensor runs, Tensor edges, Tensor patterns, Tensor counter, double scale, int splits,
-              bool in_waves, int section, int spare_sms, int64_t late_stream) {
+              MaybeTensor turns, Tensor items, Tensor runs, Tensor edges, Tensor patterns, Tensor counter, double scale,
+              double softcap, int splits, int walk, bool by_tile, int section, int spare_sms, int64_t late_stream) {
   if (items.numel() == 0) return;
   const Place place(k);
-  const Scratch parts(scratch);
-  const int key_heads = k.size(1);
+  const RowArguments parts = parts_of(scratch, nullptr);
+  const int key_heads = k.size(1), group = q.size(1) / key_heads, keys = key_rows(parts.key_dim);
+  const Half type = rows(k).type;
   float *wide_dk = nullptr, *wide_dv = nullptr;
   if (sums.has_value()) {
     wide_dk = data<float>(sums), wide_dv = wide_dk + dk.numel();
-    place.zero(wide_dk, 2 * dk.numel());
+    place.zero(wide_dk, dk.numel() + dv.numel());
   } else if (dk.dtype().bits == 32) {
     wide_dk = data<float>(dk), wide_dv = data<float>(dv);
     if (splits > 1) place.zero(wide_dk, dk.numel()), place.zero(wide_dv, dv.numel());
   }
+  int* const dq_turns = data<int>(turns);
+  if (dq_turns) place.zero(dq_turns, turns.value().numel());
 
-  const BackwardArguments arguments{
+  BackwardArguments arguments{
       .q = map_or(q, k, kBackwardQueries),
-      .k = make_tile_map(rows(k), kOuterRows),
-      .v = make_tile_map(rows(v), kOuterRows),
+      .k = make_tile_map(rows(k), keys),
+      .v = make_tile_map(rows(v), keys),
       .dout = map_or(dout, k, kBackwardQueries),
       .dk = wide_dk ? CUtensorMap{} : make_tile_map(rows(dk), 16),
       .dv = wide_dv ? CUtensorMap{} : make_tile_map(rows(dv), 16),
@@ -140,59 +156,80 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor 
       .claims = parts.claims,
       .wide_dk = wide_dk,
       .wide_dv = wide_dv,
+      .dq_turns = dq_turns,
+      .key_turns = dq_turns && splits > 1 ? dq_turns + 2 * q.size(1) * parts.tiles : nullptr,
       .key_heads = key_heads,
-      .group = int(q.size(1) / key_heads),
+      .group = group,
       .query_tiles = parts.tiles,
+      .key_dim = int(k.size(2)),
+      .value_dim = int(v.size(2)),
       .splits = splits,
-      .in_waves = in_waves,
+      .walk = Walk(walk),
+      .together = by_tile ? group / splits : 1,
+      .scales = scales(scale, softcap),
       .scale = float(scale),
-      .scale_log2 = float(scale * std::numbers::log2e),
   };
-  launch_backward(arguments, place.launch(spare_sms, late_stream));
-  if (sums.has_value()) launch_round(wide_dk, wide_dv, data<void>(dk), data<void>(dv), dk.numel(), place.stream);
+  arguments.schedule.ordered = dq_turns;
+  const auto launch = parts.key_dim > 128 ? launch_wide_backward : launch_narrow_backward;
+  launch(arguments, place.launch({type, parts.key_dim, softcap > 0}, spare_sms, late_stream));
+  if (!sums.has_value()) return;
+  launch_round(wide_dk, data<void>(dk), type, dk.numel(), place.stream);
+  launch_round(wide_dv, data<void>(dv), type, dv.numel(), place.stream);
 }
 
-// Takes contiguous int64 arrays on the host, and returns the fields of Tables in order, the vectors as bytes.
+// A contiguous array on the host.
+template <typename T>
+std::span<const T> span_of(Tensor tensor) {
+  return {data<const T>(tensor), tensor.numel() * tensor.dtype().bits / 8 / sizeof(T)};
+}
+
+tvm::ffi::Bytes bytes(const auto& table) {
+  return {reinterpret_cast<const char*>(table.data()), table.size() * sizeof(table[0])};
+}
+
+// These two return the fields of Tables and of Turns in order, the vectors as bytes.
 tvm::ffi::Array<tvm::ffi::Any> tables(Tensor slices, Tensor q_edges, Tensor k_edges, bool by_key) {
   const auto numbers = [](Tensor tensor) {
     if (tensor.dtype().bits != 64) throw std::runtime_error("slices and edges must be int64");
-    return std::span(data<const int64_t>(tensor), tensor.numel());
-  };
-  const auto bytes = [](const auto& table) {
-    return tvm::ffi::Bytes(reinterpret_cast<const char*>(table.data()), table.size() * sizeof(table[0]));
+    return span_of<int64_t>(tensor);
   };
   const Tables built = build_tables(numbers(slices), numbers(q_edges), numbers(k_edges), by_key);
   return {bytes(built.items),   bytes(built.runs), bytes(built.member_offsets),
           bytes(built.members), built.reach,       built.nested};
 }
 
+tvm::ffi::Array<tvm::ffi::Any> turns(Tensor items, Tensor runs) {
+  const Turns built = order_turns(span_of<Item>(items), span_of<Run>(runs));
+  return {bytes(built.items), bytes(built.runs)};
+}
+
 void expand_patterns(Tensor runs, Tensor inner_edges, Tensor outer_edges, Tensor member_offsets, Tensor members,
-                     Tensor slices, Tensor patterns, bool transposed) {
+                     Tensor slices, Tensor patterns, int outer_rows, bool transposed) {
   if (patterns.numel() == 0) return;
   const Place place(patterns);
   const PatternArguments arguments{
       data<Run>(runs),    data<int>(outer_edges), data<int>(inner_edges),  data<int>(member_offsets),
-      data<int>(members), data<Slice>(slices),    data<Pattern>(patterns), transposed};
+      data<int>(members), data<Slice>(slices),    data<Pattern>(patterns), outer_rows,
+      transposed};
   launch_expand_patterns(arguments, runs.numel() / (sizeof(Run) / sizeof(int)), place.stream);
 }
 
-void prepare_backward(Tensor out, Tensor dout, Tensor lse, MaybeTensor dlse, Tensor edges, Tensor scratch) {
+void prepare_backward(Tensor out, Tensor dout, Tensor lse, MaybeTensor dlse, MaybeTensor sink, MaybeTensor dsink,
+                      Tensor edges, Tensor scratch) {
   if (out.numel() == 0) return;
   const Place place(out);
-  const Scratch parts(scratch);
-  launch_prepare_backward(rows(out), rows(dout), data<float>(lse), data<float>(dlse), data<int>(edges), parts.tiles,
-                          parts.statistics, parts.claims, place.stream);
+  launch_prepare_backward(parts_of(scratch, data<int>(edges)), rows(out), rows(dout), data<float>(lse),
+                          data<float>(dlse), {data<float>(sink), data<float>(dsink)}, place.stream);
 }
 
 void finish_backward(Tensor scratch, Tensor edges, Tensor dq, double scale) {
   if (dq.numel() == 0) return;
   const Place place(dq);
-  const Scratch parts(scratch);
-  launch_finish_backward(parts.dq_sums, parts.claims, data<int>(edges), parts.tiles, rows(dq), scale, place.stream);
+  launch_finish_backward(parts_of(scratch, data<int>(edges)), rows(dq), scale, place.stream);
 }
 
 // Raise it, here and in magi/core.py, whenever Python and the libraries change what they pass each other.
-int interface() { return 2; }
+int interface() { return 3; }
 
 // Raises if the driver is older than the CUDA that this library was built with.
 void check_driver() {
@@ -205,6 +242,7 @@ void check_driver() {
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, forward)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward, backward)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_tables, tables)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(order_turns, turns)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(expand_patterns, expand_patterns)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(prepare_backward, prepare_backward)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(finish_backward, finish_backward)

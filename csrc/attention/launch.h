@@ -8,17 +8,54 @@
 
 namespace magi {
 
+// There are kernels for the key dims 64, 128, 192 and 256. Each has one value dim, and one size of key tile.
+constexpr int value_dim(int key_dim) { return key_dim == 192 ? 128 : key_dim; }
+constexpr int key_rows(int key_dim) { return key_dim == 256 ? 64 : 128; }
+
+struct Kind {
+  Half type;
+  int key_dim;
+  bool capped;
+};
+
+// A logit, in base 2, is `log2` times a score. With a softcap, the score is first replaced by tanh(`inner` * score).
+struct Scales {
+  float inner, log2;
+};
+
 // How far a row's maximum may outgrow the shift of its softmax, as a power of 2.
 constexpr float kSlack = 6;
+
+// The same in the scores' own units, by the sign of that maximum.
+struct Slack {
+  float usual, below_zero;
+};
+
+// The 128 rows of a forward job are some tokens of each of a few query heads, a pack, which share a key head.
+struct Packing {
+  int heads, group;  // Query heads in all, and of a key head.
+  int tokens_log2;   // From 4, so that a warp has one head, to 7.
+  int packs;         // Of a key head. The last may be short.
+};
+
+// What forward writes. A place in the state has a float4 for each consumer thread and each 8 columns, in fragment
+// order, and one more with the lse of the thread's two rows.
+struct Results {
+  float* lse;         // [tokens, heads]
+  const float* sink;  // [heads], or null.
+  float4* state;      // [packs, places, a place]: fp32 results of stages and of pieces.
+  int places;
+};
 
 struct ForwardArguments {
   CUtensorMap q, k, v, out;
   Schedule schedule;
-  float* lse;     // [tokens, heads]
-  float4* state;  // [heads, query tiles, a tile in fragment order]: fp32 results between stages.
-  int heads, group, query_tiles;
-  float scale_log2;
-  float slack;  // kSlack in the scores' own units.
+  Packing packing;
+  Results results;
+  float* max_logits;  // [heads], or null.
+  int cluster;        // 1 or 2 blocks, which take neighbouring packs and share their loads of K and V.
+  Scales scales;
+  Slack slack;
 };
 
 // A query tile's lse, in base 2, and rowsum(dout * out) - dlse. Row 16 * i + 8 * (j / 2) + 2 * lane + j % 2 is
@@ -30,6 +67,9 @@ struct alignas(16) Statistics {
 // The states of a tile of the fp32 sums of dq, which the first block to reach it zeroes.
 constexpr int kUnclaimed = 0, kClaimed = 1, kCleared = 2;
 
+// The order of a backward job's query tiles. In waves, jobs walk down and up by turns, a chipful at a time.
+enum Walk { kDownwards, kUpwards, kInWaves };
+
 struct BackwardArguments {
   CUtensorMap q, k, v, dout, dk, dv;
   Schedule schedule;
@@ -37,14 +77,30 @@ struct BackwardArguments {
   float* dq_sums;                // [heads, query tiles, a tile in fragment order]
   int* claims;                   // [heads, query tiles]
   float *wide_dk, *wide_dv;      // [keys, key heads, dim]. If set, they replace the maps dk and dv.
-  int key_heads, group, query_tiles;
+  // With an ordered schedule, whose turn it is to add. They start at 0.
+  int* dq_turns;   // [heads, query tiles, warpgroups]: the key tile that has added last, plus 1.
+  int* key_turns;  // [key tiles, key heads, warps]: how many splits have added.
+  int key_heads, group, query_tiles, key_dim, value_dim;
   int splits;  // Units that share a key head. If several, they add to wide_dk and wide_dv.
-  // Blocks share L2 only while they are at the same queries, so jobs walk down from the last tile, which a
-  // document's jobs have in common, one head after another. Under one document they form waves: a wave that starts
-  // together ends staggered, and the next starts staggered and ends together. Then every second wave walks up, and
-  // jobs stay so close that they can take each tile in all their heads.
-  bool in_waves;
-  float scale, scale_log2;
+  Walk walk;
+  int together;  // A job takes each tile in this many heads, 1 or all its own, before the next tile.
+  Scales scales;
+  float scale;
+};
+
+// The passes before and after backward's stages.
+struct RowArguments {
+  const int* edges;
+  int tiles, key_dim;
+  float* dq_sums;
+  Statistics* statistics;
+  int* claims;
+};
+
+// A row's gradient of its head's sink is written to `dsink`, [tokens, heads].
+struct SinkArguments {
+  const float* sink;
+  float* dsink;
 };
 
 // See Tables in scheduler.h.
@@ -53,27 +109,32 @@ struct PatternArguments {
   const int *outer_edges, *inner_edges, *member_offsets, *members;
   const Slice* slices;
   Pattern* patterns;
+  int outer_rows;   // The consumers' 128 rows repeat after this many.
   bool transposed;  // The outer side is the keys.
 };
 
 // A persistent kernel starts on `stream` without `spare_sms` of the `sms` multiprocessors. Those join in once
 // `late_stream` has done what it has been given, and `stream` waits for them.
 struct Launch {
+  Kind kind;
   cudaStream_t stream, late_stream;
   int sms, spare_sms;
 };
 
-// Forward's clusters are of one block or two.
-void launch_forward(const ForwardArguments& arguments, int cluster, const Launch& launch);
-void launch_backward(const BackwardArguments& arguments, const Launch& launch);
+void launch_forward(const ForwardArguments& arguments, const Launch& launch);
+void launch_join(const Joint* joints, int count, const Packing& packing, const Results& results, Rows out, int key_dim,
+                 cudaStream_t stream);
+
+// For key dims up to 128, and above.
+void launch_narrow_backward(const BackwardArguments& arguments, const Launch& launch);
+void launch_wide_backward(const BackwardArguments& arguments, const Launch& launch);
 
 void launch_expand_patterns(const PatternArguments& arguments, int runs, cudaStream_t stream);
-void launch_prepare_backward(Rows out, Rows dout, const float* lse, const float* dlse, const int* edges, int tiles,
-                             Statistics* statistics, int* claims, cudaStream_t stream);
-void launch_finish_backward(const float* dq_sums, const int* claims, const int* edges, int tiles, Rows dq, float scale,
-                            cudaStream_t stream);
+void launch_prepare_backward(const RowArguments& arguments, Rows out, Rows dout, const float* lse, const float* dlse,
+                             SinkArguments sinks, cudaStream_t stream);
+void launch_finish_backward(const RowArguments& arguments, Rows dq, float scale, cudaStream_t stream);
 
-// Rounds `count` floats, a multiple of 4, of each of dk and dv.
-void launch_round(const float* wide_dk, const float* wide_dv, void* dk, void* dv, int64_t count, cudaStream_t stream);
+// Rounds `count` floats, a multiple of 4.
+void launch_round(const float* wide, void* narrow, Half type, int64_t count, cudaStream_t stream);
 
 }  // namespace magi

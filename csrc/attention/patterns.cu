@@ -19,7 +19,7 @@ __global__ void expand_patterns(PatternArguments arguments) {
     if (arguments.transposed) slice = {slice.k0, slice.k1, slice.q0, slice.q1, -slice.hi, -slice.lo};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = top + threadIdx.x / 32 * 16 + half * 8 + lane() / 4;
+      const int row = top + threadIdx.x / 32 * 16 % arguments.outer_rows + half * 8 + lane() / 4;
       if (row < slice.q0 || row >= min(slice.q1, bottom)) continue;
       const int start = max(max(slice.k0, row + slice.lo), left), stop = min(min(slice.k1, row + slice.hi + 1), right);
       if (start < stop) bits[half] |= columns_below(stop - left) & ~columns_below(start - left);

@@ -11,6 +11,27 @@ namespace magi {
 
 constexpr int kThreads = kWarpgroup + kConsumers;
 
+// What a kernel is compiled for. Smaller head dims are padded with zeros as they are loaded.
+template <Half kOwnType, int kOwnKeyDim, bool kHasCap>
+struct Variant {
+  static constexpr Half kType = kOwnType;
+  static constexpr bool kCapped = kHasCap;
+  static constexpr int kKeyDim = kOwnKeyDim, kValueDim = value_dim(kKeyDim), kKeys = key_rows(kKeyDim);
+};
+
+// Calls `start` with the variant of this kind, if its key dim is one of kKeyDims.
+template <int... kKeyDims>
+void with_variant(const Kind& kind, auto start) {
+  const auto typed = [&]<Half kType, bool kCapped> {
+    if (kind.type != kType || kind.capped != kCapped) return;
+    ((kind.key_dim == kKeyDims ? start(Variant<kType, kKeyDims, kCapped>{}) : void()), ...);
+  };
+  typed.template operator()<kBf16, false>();
+  typed.template operator()<kBf16, true>();
+  typed.template operator()<kFp16, false>();
+  typed.template operator()<kFp16, true>();
+}
+
 template <typename Shared>
 MAGI_DEVICE Shared& shared_memory() {
   static_assert(sizeof(Shared) <= 227 * 1024, "a block has 227 KB of shared memory");
@@ -30,25 +51,28 @@ inline void follow(cudaStream_t follower, cudaStream_t leader) {
 template <typename Shared, typename Arguments>
 void launch_persistent(void (*kernel)(Arguments), Arguments arguments, int cluster, const Launch& launch) {
   Schedule& schedule = arguments.schedule;
-  const int all_takers = std::min(schedule.item_count * schedule.units, std::max(1, launch.sms / cluster));
-  schedule.takers = std::clamp((launch.sms - launch.spare_sms) / cluster, 1, all_takers);
-  schedule.late_takers = all_takers - schedule.takers;
+  schedule.takers = std::min(schedule.item_count * schedule.units, std::max(1, launch.sms / cluster));
+  const int early = std::clamp((launch.sms - launch.spare_sms) / cluster, 1, schedule.takers);
+  schedule.given = schedule.ordered ? 0 : early, schedule.asks = schedule.ordered;
 
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
         "size shared memory");
   const auto start = [&](int takers, cudaStream_t stream) {
-    cudaLaunchAttribute shape{.id = cudaLaunchAttributeClusterDimension,
-                              .val = {.clusterDim = {unsigned(cluster), 1, 1}}};
-    const cudaLaunchConfig_t config{
-        dim3(takers * cluster), dim3(kThreads), sizeof(Shared), stream, &shape, cluster > 1};
+    // Alone, it sets itself up while the kernel before it ends: see await_earlier_kernels.
+    cudaLaunchAttribute attributes[] = {
+        {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+         .val = {.programmaticStreamSerializationAllowed = early == schedule.takers}},
+        {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {unsigned(cluster), 1, 1}}}};
+    const cudaLaunchConfig_t config{dim3(takers * cluster), dim3(kThreads), sizeof(Shared), stream, attributes,
+                                    cluster > 1 ? 2u : 1u};
     check(cudaLaunchKernelEx(&config, kernel, arguments), "launch attention");
   };
-  if (schedule.late_takers == 0) return start(schedule.takers, launch.stream);
+  if (early == schedule.takers) return start(early, launch.stream);
 
   follow(launch.late_stream, launch.stream);
-  start(schedule.takers, launch.stream);
-  schedule.late = true;
-  start(schedule.late_takers, launch.late_stream);
+  start(early, launch.stream);
+  schedule.asks = true;
+  start(schedule.takers - early, launch.late_stream);
   follow(launch.stream, launch.late_stream);
 }
 

@@ -8,23 +8,31 @@
 
 namespace magi {
 
-constexpr int kHeadDim = 128;
-constexpr int kOuterRows = 128;                           // 64 for each consumer warpgroup.
-constexpr int kForwardKeys = 128, kBackwardQueries = 64;  // Rows of an inner tile.
+constexpr int kForwardQueries = 128, kBackwardQueries = 64;  // Rows of a tile.
 constexpr int kConsumers = 256, kConsumerWarps = kConsumers / 32;
 
-// Forward only: an earlier stage left a result for the item's rows; no later stage has work for them.
+// Forward only: an earlier stage left a result for the item's rows; this item gives their final one.
 constexpr int kResume = 1, kFinal = 2;
 
-// An outer tile, with the runs that it visits and the number of inner tiles in them.
+// An outer tile, or in forward a piece of its work. It takes `steps` inner tiles from its runs, after the first `skip`.
 struct alignas(16) Item {
-  int start, rows, tile, flags;
-  int first_run, stop_run, steps, unused;
+  int start, rows;
+  int tile;  // In forward, its place in the fp32 state.
+  int flags, first_run, stop_run, steps, skip;
 };
 
 // The inner tiles from `first` to `stop`. A negative pattern means that all their pairs are visible.
 struct alignas(16) Run {
-  int outer, first, stop, pattern;
+  union {
+    int outer;
+    int after;  // In an ordered schedule: the outer tile that visits these last before this run's own, or -1.
+  };
+  int first, stop, pattern;
+};
+
+// A query tile whose pieces have left their results in the state, from `first` to `stop`.
+struct alignas(16) Joint {
+  int start, rows, first, stop;
 };
 
 // The pairs of a rectangle with lo <= k - q <= hi.
@@ -47,9 +55,12 @@ struct Schedule {
   unsigned* counter;  // Counts the calls of next_job. It is 0 between launches.
   int item_count, units, section;
 
-  // Set at launch. A taker is a block or a cluster. The first launch's start with a job each; late ones ask for it.
-  int takers = 0, late_takers = 0;
-  bool late = false;
+  // A job may wait for earlier ones. So every taker asks for its first, and none lies with a block yet to start.
+  bool ordered = false;
+
+  // Set at launch. A taker is a block or a cluster. The first `given` start with the job of their own number.
+  int takers = 0, given = 0;
+  bool asks = false;  // Whether this launch's do not.
 };
 
 }  // namespace magi

@@ -1,6 +1,7 @@
 #include "attention/scheduler.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 
 namespace magi {
@@ -52,10 +53,10 @@ void add_runs(Tables& tables, int tile, int rows, std::vector<Piece>& pieces) {
   std::vector<Piece> touching;
   for (const Change& change : changes) {
     if (sum.place < change.place && sum.rows == rows) {
-      tables.runs.push_back({tile, sum.place, change.place, -1});
+      tables.runs.push_back({{tile}, sum.place, change.place, -1});
     } else if (sum.pieces > 0) {
       for (int inner = sum.place; inner < change.place; ++inner) {
-        tables.runs.push_back({tile, inner, inner + 1, int(tables.member_offsets.size()) - 1});
+        tables.runs.push_back({{tile}, inner, inner + 1, int(tables.member_offsets.size()) - 1});
         while (next != pieces.end() && next->some_first <= inner) touching.push_back(*next++);
         std::erase_if(touching, [&](const Piece& piece) { return piece.some_stop <= inner; });
         for (const Piece& piece : touching) tables.members.push_back(piece.slice);
@@ -80,12 +81,12 @@ std::vector<Run> transpose(const std::vector<Run>& runs, int rows, int columns) 
     std::ranges::merge(above, here, std::back_inserter(bounds));
     for (size_t i = 0; i < bounds.size(); i += 2) {
       for (int column = bounds[i]; column < bounds[i + 1]; ++column) {
-        if (since[column] >= 0) by_column[column].push_back({column, since[column], row, -1});
+        if (since[column] >= 0) by_column[column].push_back({{column}, since[column], row, -1});
         since[column] = since[column] < 0 ? row : -1;
       }
     }
     for (const Run& partial : std::span(row_start, run)) {
-      if (partial.pattern >= 0) by_column[partial.first].push_back({partial.first, row, row + 1, partial.pattern});
+      if (partial.pattern >= 0) by_column[partial.first].push_back({{partial.first}, row, row + 1, partial.pattern});
     }
   }
   std::vector<Run> transposed;
@@ -132,6 +133,30 @@ Tables build_tables(std::span<const int64_t> slices, Edges q_edges, Edges k_edge
   if (by_key) tables.runs = transpose(tables.runs, q_edges.size() - 1, k_edges.size() - 1);
   add_items(tables, by_key ? k_edges : q_edges);
   return tables;
+}
+
+// Each run paints its inner tiles with its item's, and is cut where it finds another colour. Painting merges
+// stretches, so the work is linear in the runs.
+Turns order_turns(std::span<const Item> items, std::span<const Run> runs) {
+  Turns turns;
+  std::map<int, int> last{{0, -1}};  // From an inner tile on, the last outer tile to visit.
+  const auto stretch_from = [&](int tile) {
+    return last.emplace(tile, std::prev(last.upper_bound(tile))->second).first;
+  };
+  for (Item item : items) {
+    const auto own = runs.subspan(item.first_run, item.stop_run - item.first_run);
+    item.first_run = turns.runs.size();
+    for (const Run& run : own) {
+      const auto stop = stretch_from(run.stop), first = stretch_from(run.first);
+      for (auto stretch = first; stretch != stop; ++stretch)
+        turns.runs.push_back({{stretch->second}, stretch->first, std::next(stretch)->first, run.pattern});
+      first->second = item.tile;
+      last.erase(std::next(first), stop);
+    }
+    item.stop_run = turns.runs.size();
+    turns.items.push_back(item);
+  }
+  return turns;
 }
 
 }  // namespace magi

@@ -1,10 +1,23 @@
 // Online softmax over the two rows that a thread has a quarter of.
 #pragma once
 
+#include "attention/launch.h"
 #include "attention/walk.cuh"
-#include "common/tile.cuh"
+#include "common/fragment.cuh"
 
 namespace magi {
+
+// Two results of one row, by their lse: that of both together, and the factor on each.
+struct Merge {
+  float lse, first, second;
+
+  MAGI_DEVICE Merge(float first_lse, float second_lse) {
+    const float top = fmaxf(first_lse, second_lse), base = top == -INFINITY ? 0 : top;
+    first = __expf(first_lse - base), second = __expf(second_lse - base);
+    const float total = first + second, share = total == 0 ? 0 : __fdividef(1, total);
+    first *= share, second *= share, lse = base + __logf(total);
+  }
+};
 
 // A row's weights are 2^(score * scale - shift). The shift follows the row's maximum only once that has outgrown
 // it by kSlack: the floating-point weights lose nothing by it, and most steps then need no rescaling. Each row
@@ -13,29 +26,32 @@ struct Softmax {
   float shift[2] = {0, 0};
   float limit[2] = {-INFINITY, -INFINITY};  // A score above this moves the shift.
   float sum[2] = {0, 0};                    // Of this thread's columns only.
+  float high[2] = {0, 0};                   // The largest score in those, or 0.
 
   // Whether all the warp's scores are within their limits. Floats that are not negative order as integers do,
   // and the integer maximum takes three operands. A negative limit merely says no.
   template <int kCount>
-  MAGI_DEVICE bool fits(const float (&scores)[kCount]) const {
-    int top[2][2] = {};
+  MAGI_DEVICE bool fits(const float (&scores)[kCount]) {
+    int top[2][2] = {{__float_as_int(high[0])}, {__float_as_int(high[1])}};
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       int& most = top[row_of(i)][i / 4 % 2];
       most = __vimax3_s32(most, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     }
-    return __all_sync(kAllLanes, __int_as_float(max(top[0][0], top[0][1])) <= limit[0] &&
-                                     __int_as_float(max(top[1][0], top[1][1])) <= limit[1]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) high[row] = __int_as_float(max(top[row][0], top[row][1]));
+    return __all_sync(kAllLanes, high[0] <= limit[0] && high[1] <= limit[1]);
   }
 
   // Moves the shift of the rows that need it. What they have summed so far must shrink by `factor`.
   template <int kCount>
-  MAGI_DEVICE void follow(const float (&scores)[kCount], float scale, float slack, float (&factor)[2]) {
+  MAGI_DEVICE void follow(const float (&scores)[kCount], float scale, Slack slack, float (&factor)[2]) {
     float top[2] = {-INFINITY, -INFINITY};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], scores[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      high[row] = fmaxf(high[row], top[row]);
       top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 1));
       top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 2));
       const bool moves = top[row] > limit[row];
@@ -43,9 +59,12 @@ struct Softmax {
       factor[row] = fast_exp2(fminf(shift[row] - moved, 0));  // A row's first shift may be below 0.
       sum[row] *= factor[row];
       shift[row] = moved;
-      limit[row] = moves ? top[row] + slack : limit[row];
+      limit[row] = moves ? top[row] + (top[row] < 0 ? slack.below_zero : slack.usual) : limit[row];
     }
   }
+
+  // Without slack below zero, a row's largest score is the largest of this over its four threads.
+  MAGI_DEVICE float peak(int row) const { return limit[row] < 0 ? limit[row] : high[row]; }
 
   // Turns scores into weights.
   template <int kCount>

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "attention/schedule.h"
-#include "common/sync.cuh"
+#include "common/tile.cuh"
 
 namespace magi {
 
@@ -24,24 +24,14 @@ MAGI_DEVICE Job job_at(const Schedule& schedule, unsigned index) {
   return {schedule.items[rest / size], int(first + rest % size), rest};
 }
 
-// Every job is followed by one call, and every late taker starts with one. So the last turns the counter back to 0.
+// Every job is followed by one call, and every taker that asks starts with one. The last turns the counter back to 0.
 MAGI_DEVICE int next_job(const Schedule& schedule) {
-  return schedule.takers + atomicInc(schedule.counter, job_count(schedule) + schedule.late_takers - 1);
+  return schedule.given + atomicInc(schedule.counter, job_count(schedule) + schedule.takers - schedule.given - 1);
 }
 
-// Calls visit(tile, start, rows, pattern) for each inner tile of an item.
-template <typename Visit>
-MAGI_DEVICE void for_each_step(const Schedule& schedule, const Item& item, bool downwards, Visit visit) {
-#pragma unroll 1
-  for (int i = 0; i < item.stop_run - item.first_run; ++i) {
-    const Run run = schedule.runs[downwards ? item.stop_run - 1 - i : item.first_run + i];
-#pragma unroll 1
-    for (int j = run.first; j < run.stop; ++j) {
-      const int tile = downwards ? run.stop - 1 + run.first - j : j;
-      const int start = __ldg(schedule.inner_edges + tile);
-      visit(tile, start, __ldg(schedule.inner_edges + tile + 1) - start, run.pattern);
-    }
-  }
+MAGI_DEVICE Span inner_tile(const Schedule& schedule, int tile, int head) {
+  const int start = __ldg(schedule.inner_edges + tile);
+  return {start, __ldg(schedule.inner_edges + tile + 1) - start, head};
 }
 
 // Of the columns that this thread holds in a row, those below `column`, as bits. `column` is from 0 to 128.
@@ -66,6 +56,13 @@ MAGI_DEVICE void hide(float (&scores)[kCount], uint2 visible) {
 MAGI_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// The first half of a softcap: its factor, the cap, is then part of the scale.
+template <int kCount>
+MAGI_DEVICE void cap(float (&scores)[kCount], float scale_over_cap) {
+#pragma unroll
+  for (float& score : scores) asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * scale_over_cap));
 }
 
 }  // namespace magi

@@ -42,6 +42,11 @@ MAGI_DEVICE int cluster_rank() {
 // Waits for the threads of the cluster that have not exited.
 MAGI_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// A kernel that may start early calls this before it touches global memory. The next may then start early too.
+MAGI_DEVICE void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 MAGI_DEVICE uint32_t address_in(int rank, const void* pointer) {
   uint32_t address;

@@ -1,7 +1,7 @@
-// Warpgroup matrix products of bf16 into fp32: accumulator (+)= a * b, with 64 rows.
+// Warpgroup matrix products of 16-bit values into fp32: accumulator (+)= a * b, with 64 rows.
 #pragma once
 
-#include "common/tile.cuh"
+#include "common/fragment.cuh"
 
 namespace magi {
 
@@ -13,9 +13,10 @@ struct Operand {
   MAGI_DEVICE explicit Operand(const void* corner)
       : base((shared_address(corner) & 0x3ffff) >> 4 | (kDown ? kBoxBytes >> 4 : 1) << 16) {}
 
-  // The descriptor for 16 values of the summed index. Its high word: 8 rows are 1024 bytes, swizzled by 128.
-  MAGI_DEVICE uint64_t at(int step) const {
-    const uint32_t bytes = kDown ? step * 16 * 128 : step / 4 * kBoxBytes + step % 4 * 32;
+  // The descriptor for 16 values of the summed index and, if kDown, the columns from `box` on. Its high word: 8 rows
+  // are 1024 bytes, swizzled by 128.
+  MAGI_DEVICE uint64_t at(int step, int box = 0) const {
+    const uint32_t bytes = kDown ? step * 16 * 128 + box * kBoxBytes : step / 4 * kBoxBytes + step % 4 * 32;
     uint64_t descriptor;  // Volatile, or the compiler computes all of a loop's ahead and runs out of registers.
     asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, 0x40000040}; }"
                  : "=l"(descriptor)
@@ -30,10 +31,10 @@ MAGI_DEVICE auto rows_of(const Tile<kRows, kColumns>& tile, int row = 0) {
   return Operand<kRows * 128, false>(tile.boxes[0] + row * 128);
 }
 
-// The tile's columns from `box` on, summed over the rows.
+// The tile's columns from `column` on, summed over the rows. A product that starts inside a box must end in it.
 template <int kRows, int kColumns>
-MAGI_DEVICE auto columns_of(const Tile<kRows, kColumns>& tile, int box = 0) {
-  return Operand<kRows * 128, true>(tile.boxes[box]);
+MAGI_DEVICE auto columns_of(const Tile<kRows, kColumns>& tile, unsigned column = 0) {
+  return Operand<kRows * 128, true>(tile.boxes[column / kBoxColumns] + column % kBoxColumns * 2);
 }
 
 // Keeps the compiler from moving uses of these registers across this point.
@@ -63,51 +64,102 @@ MAGI_DEVICE void wait_for(Accumulators&... results) {
   (pin(results), ...);
 }
 
-#define MAGI_8(d, i)                                                                                          \
+// An instruction's accumulator comes first among its operands, so the others' numbers depend on its width.
+#define MAGI_8(i)                                                                                             \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
       "+f"(d[i + 7])
-#define MAGI_32(d, i) MAGI_8(d, i), MAGI_8(d, i + 8), MAGI_8(d, i + 16), MAGI_8(d, i + 24)
-#define MAGI_FIRST_32                                                          \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16," \
-  "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define MAGI_SECOND_32                                                              \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MAGI_SUMS_32 MAGI_8(0), MAGI_8(8)
+#define MAGI_SUMS_64 MAGI_SUMS_32, MAGI_8(16), MAGI_8(24)
+#define MAGI_SUMS_128 MAGI_SUMS_64, MAGI_8(32), MAGI_8(40), MAGI_8(48), MAGI_8(56)
+#define MAGI_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define MAGI_NAMES_64 MAGI_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MAGI_NAMES_128                                                               \
+  MAGI_NAMES_64                                                                      \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MAGI_TYPED(kind, type, columns, add, operands, ...)                                                \
+  if constexpr (kType == kind && kColumns == columns)                                                      \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #columns \
+               "k16.f32." type "." type " {" MAGI_NAMES_##columns "}, " operands "; }"                     \
+               : MAGI_SUMS_##columns                                                                       \
+               : __VA_ARGS__)
+#define MAGI_WGMMA(...)                   \
+  MAGI_TYPED(kBf16, "bf16", __VA_ARGS__); \
+  MAGI_TYPED(kFp16, "f16", __VA_ARGS__)
+
+// One instruction, over 16 values of the summed index, whose left operand is in registers.
+template <Half kType, int kColumns, bool kDown>
+MAGI_DEVICE void issue(float* d, const uint32_t* a, uint64_t b, int add) {
+  static_assert(kColumns == 64 || kColumns == 128);
+#define MAGI_INPUTS "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kDown))
+  MAGI_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37, add, 1, 1, %38", MAGI_INPUTS);
+  MAGI_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69, add, 1, 1, %70", MAGI_INPUTS);
+#undef MAGI_INPUTS
+}
+
+// The same with both operands in shared memory.
+template <Half kType, int kColumns, bool kLeftDown, bool kDown>
+MAGI_DEVICE void issue(float* d, uint64_t a, uint64_t b, int add) {
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
+#define MAGI_INPUTS "r"(add), "l"(a), "l"(b), "n"(int(kLeftDown)), "n"(int(kDown))
+  MAGI_WGMMA(32, "%16", "%17, %18, add, 1, 1, %19, %20", MAGI_INPUTS);
+  MAGI_WGMMA(64, "%32", "%33, %34, add, 1, 1, %35, %36", MAGI_INPUTS);
+  MAGI_WGMMA(128, "%64", "%65, %66, add, 1, 1, %67, %68", MAGI_INPUTS);
+#undef MAGI_INPUTS
+}
 
 enum Mode { kAssign, kAdd };
 
-// Starts a product of 128 columns whose left operand is a fragment.
-template <Mode kMode, int kCount, int kBoxBytes, bool kDown>
-MAGI_DEVICE void multiply(float (&d)[64], uint32_t (&a)[kCount], Operand<kBoxBytes, kDown> b) {
-  pin(a);
+template <Mode kMode, int kSums>
+MAGI_DEVICE void open_product(float (&d)[kSums]) {
   kMode == kAdd ? pin(d) : declare(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
-    asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
-        " {" MAGI_FIRST_32 "," MAGI_SECOND_32 "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70; }"
-        : MAGI_32(d, 0), MAGI_32(d, 32)
-        : "r"(a[i]), "r"(a[i + 1]), "r"(a[i + 2]), "r"(a[i + 3]), "l"(b.at(i / 4)), "r"(int(kMode == kAdd || i > 0)),
-          "n"(int(kDown)));
-  }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Starts a fresh product of 64 columns, over `kDepth` values, of two operands in shared memory.
-template <int kDepth, int kLeftBytes, bool kLeftDown, int kRightBytes, bool kRightDown>
-MAGI_DEVICE void multiply(float (&d)[32], Operand<kLeftBytes, kLeftDown> a, Operand<kRightBytes, kRightDown> b) {
-  declare(d);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+MAGI_DEVICE void close_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// The products below are started, and `wait_for` ends them. This one's left operand is a fragment.
+//
+// If a loop reads the same fragment in every turn, no product may be in flight where it turns: the ptxas of CUDA 13.0
+// then gives the fragment's registers to other values. tests/kernels/test_machine_code.py looks for that.
+template <Half kType, Mode kMode, int kSums, int kCount, int kBoxBytes, bool kDown>
+MAGI_DEVICE void multiply(float (&d)[kSums], uint32_t (&a)[kCount], Operand<kBoxBytes, kDown> b) {
+  pin(a);
+  open_product<kMode>(d);
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const int add = kMode == kAdd || i > 0;
+    issue < kType, kSums<64 ? 64 : 128, kDown>(d, a + i, b.at(i / 4), add);
+    if constexpr (kSums > 64) issue<kType, 2 * kSums - 128, kDown>(d + 64, a + i, b.at(i / 4, 2), add);
+  }
+  close_product();
+}
+
+// Over `kDepth` values, of two operands in shared memory.
+template <Half kType, Mode kMode, int kDepth, int kSums, int kLeftBytes, bool kLeftDown, int kBoxBytes, bool kDown>
+MAGI_DEVICE void multiply(float (&d)[kSums], Operand<kLeftBytes, kLeftDown> a, Operand<kBoxBytes, kDown> b) {
+  open_product<kMode>(d);
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step)
+    issue<kType, 2 * kSums, kLeftDown, kDown>(d, a.at(step), b.at(step), kMode == kAdd || step > 0);
+  close_product();
+}
+
+// A fresh product of rows, where the fragment `held` has the first columns of `a` and spares shared memory those.
+template <Half kType, int kDepth, int kSums, int kCount, int kLeftBytes, int kBoxBytes>
+MAGI_DEVICE void multiply(float (&d)[kSums], uint32_t (&held)[kCount], Operand<kLeftBytes, false> a,
+                          Operand<kBoxBytes, false> b) {
+  pin(held);
+  open_product<kAssign>(d);
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
-    asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-        " {" MAGI_FIRST_32 "}, %32, %33, add, 1, 1, %35, %36; }"
-        : MAGI_32(d, 0)
-        : "l"(a.at(step)), "l"(b.at(step)), "r"(step), "n"(int(kLeftDown)), "n"(int(kRightDown)));
+    if (step < kCount / 4) {
+      issue<kType, 2 * kSums, false>(d, held + 4 * step, b.at(step), step);
+    } else {
+      issue<kType, 2 * kSums, false, false>(d, a.at(step), b.at(step), step);
+    }
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  close_product();
 }
 
 }  // namespace magi

@@ -11,7 +11,8 @@ from magi.cli import contestants, timing
 from magi.cli.contestants import Contestant
 from magi.cli.workload import Workload
 
-# Products of 2 * area * heads * dim operations each: QK and PV forward; S, dP, dV, dQ and dK backward.
+# Products of 2 * area * heads * dim operations each: QK and PV forward; S, dP, dK, dV and dQ backward. Their dims are
+# the keys' and the values' by turns.
 PRODUCTS = {"forward": 2, "backward": 5}
 
 
@@ -22,13 +23,19 @@ class Reading(NamedTuple):
     extra_mib: Sequence[float]
 
 
-def inputs(tokens: int, heads: Sequence[int], dim: int, dtype: torch.dtype, device: torch.device | str) -> list[Tensor]:
+def inputs(
+    tokens: int,
+    heads: Sequence[int],
+    dim: int,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    v_dim: int | None = None,
+) -> list[Tensor]:
     """q, k, v and dout."""
     torch.manual_seed(0)
     q_heads, k_heads = heads
-    return [
-        torch.randn(tokens, count, dim, dtype=dtype, device=device) for count in (q_heads, k_heads, k_heads, q_heads)
-    ]
+    sizes = (q_heads, dim), (k_heads, dim), (k_heads, v_dim or dim), (q_heads, v_dim or dim)
+    return [torch.randn(tokens, *size, dtype=dtype, device=device) for size in sizes]
 
 
 def measure(
@@ -50,9 +57,11 @@ def measure(
             errors[name] = summary(error)
         peer = None  # Only the field may hold a peer's memory.
 
+    pairs, dim, v_dim = 2 * mask.area * data[0].shape[1], data[0].shape[2], data[2].shape[2]
+    operations = {step: pairs * (count // 2 * (dim + v_dim) + count % 2 * dim) for step, count in PRODUCTS.items()}
     while True:
         try:
-            return _readings(field, 2 * mask.area * data[0].shape[1] * data[0].shape[2], rounds), errors
+            return _readings(field, operations, rounds), errors
         except (MemoryError, RuntimeError) as error:
             if len(field) == 1 or not out_of_memory(error):
                 raise
@@ -82,13 +91,13 @@ def _to_drop(field: dict[str, Contestant], error: Exception) -> str:
     return next((name for name in peers if any(field[name] is caller for caller in callers)), peers[-1])
 
 
-def _readings(field: dict[str, Contestant], product: int, rounds: int) -> dict[str, Reading]:
+def _readings(field: dict[str, Contestant], operations: dict[str, int], rounds: int) -> dict[str, Reading]:
     calls = {(name, step): getattr(field[name], step) for name in field for step in PRODUCTS}
     extra = {key: timing.extra_bytes(call) for key, call in calls.items()}
     seconds = timing.median_seconds(calls, rounds)
     return {
         name: Reading(
-            tflops=[count * product / seconds[name, step] / 1e12 for step, count in PRODUCTS.items()],
+            tflops=[operations[step] / seconds[name, step] / 1e12 for step in PRODUCTS],
             extra_mib=[extra[name, step] / 2**20 for step in PRODUCTS],
         )
         for name in field

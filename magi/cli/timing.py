@@ -32,6 +32,19 @@ def median_seconds(calls: Mapping[Key, Call], rounds: int) -> dict[Key, float]:
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
+def seconds_by_turns(calls: Mapping[Key, Call], rounds: int) -> dict[Key, float]:
+    """Each warm call's mean time, for calls alike enough to draw the same power. A turn is an eighth of a round."""
+    repeats = max(1, _repeats(next(iter(calls.values()))) // 8)
+    totals, turns, order = dict.fromkeys(calls, 0.0), 0, random.Random(0)
+    for call in calls.values():
+        call()
+    while min(totals.values()) * repeats < rounds * ROUND_SECONDS:
+        for key in order.sample(list(calls), len(calls)):
+            totals[key] += _seconds(calls[key], repeats)
+        turns += 1
+    return {key: total / turns for key, total in totals.items()}
+
+
 def slowest(calls: Sequence[Call]) -> Call:
     """The slowest of some like calls. They take turns call by call, and so run at the same clock speed."""
     totals, turns = [0.0] * len(calls), 0

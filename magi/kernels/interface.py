@@ -5,12 +5,11 @@ For a visible pair, with the global positions of `Stages.positions`:
     logit  = scale * q . k
     logit  = softcap * tanh(logit / softcap)                      with `softcap`
     logit -= slopes[head] * |query position - key position|       with `slopes`
-    lse    = log(sum(exp(logit)))
+    lse    = log(sum(exp(logit)) + exp(sink[head]))               with `sink`
     out    = sum(exp(logit - lse) * keep / (1 - dropout) * v)     with `keep` as in dropout.py, which lse ignores
 
-Back ends know nothing of batches, ranks or sinks. A batch arrives as more heads, and whatever depends on the sample
-or the global head arrives as a tensor with an entry for each head of q. A sink is joined to `out` and `lse` after
-forward. So backward takes its weights from the `lse` that it is given, which may be finite on rows without keys.
+Back ends know nothing of batches or ranks. A batch arrives as more heads, and whatever depends on the sample
+or the global head arrives as a tensor with an entry for each head of q.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -36,7 +35,7 @@ class Options(NamedTuple):
     deterministic: bool = False  # Whether backward must give the same bits on every run. Forward always does.
     slopes: Tensor | None = None  # [heads], in the wide type.
     seeds: Tensor | None = None  # [heads, 2], int64 from 0 to 2^32 - 1. Given exactly when `dropout` is above 0.
-    sink: Tensor | None = None  # [heads], in the wide type. Not for back ends.
+    sink: Tensor | None = None  # [heads], in the wide type.
     # [heads], in the wide type, and -inf at first. By the end of `finish`, forward has raised each entry in place to
     # the head's largest visible logit. Backward gets None.
     max_logits: Tensor | None = None
@@ -103,6 +102,8 @@ class Forward(Protocol):
 class Backward(Protocol):
     """A backward pass under way. Run every stage once, in any order, then finish."""
 
+    dsink: Tensor | None  # With a sink, each row's gradient of it: [tokens, heads], in the wide type.
+
     def run(self, stage: int, k: Tensor, v: Tensor, *, into: Pair | None = None, spare: Spare | None = None) -> Pair:
         """Returns this stage's contiguous dk and dv: in k's type, or written `into` buffers of the wide type."""
 
@@ -114,7 +115,7 @@ class Backend(Protocol):
     """A back end. Tensors are [tokens, heads, dim], with any strides and maybe no tokens."""
 
     def refusal(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
-        """Why this back end cannot serve a pass, or None if it can. A call's two passes may get different ones."""
+        """Why this back end cannot serve a call, or None if it can."""
 
     def forward(self, q: Tensor, v_dim: int, stages: Stages, options: Options) -> Forward: ...
 

@@ -1,7 +1,5 @@
 """Joins results of attention by their lse: two partial results, or one result and the sinks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -44,40 +42,33 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     return out.masked_fill(blind, 0).to(dtype), lses.logsumexp(0).masked_fill(blind, -torch.inf)[..., 0]
 
 
-def join_sink(out: Tensor, lse: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Merges in, overwriting `out`, a part whose lse is `sink` and whose out is 0.
+def one_sink(sinks: Tensor) -> Tensor:
+    """The sink, [heads], that weighs as much as all of [n, heads]. Absent ones get a gradient of 0."""
+    if len(sinks) == 1:
+        return sinks[0]
+    absent = sinks.isneginf().all(0)
+    return sinks.masked_fill(absent, 0).logsumexp(0).masked_fill(absent, -torch.inf)
 
-    A back end's backward on the joined results gives the exact gradients of q, k and v, so the first are not kept.
-    """
+
+def join_sink(out: Tensor, lse: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Merges in, overwriting `out`, a part whose lse is `sink` and whose out is 0."""
     if sink is None:
         return out, lse
     share = (lse - sink.clamp_min(torch.finfo(sink.dtype).min)).sigmoid_()
     return out.mul_(share[..., None]), torch.logaddexp(lse, sink)
 
 
-class SinkGradient(torch.autograd.Function):
-    """Passes on results that hold `joined`, the log-sum-exp of `sinks`, and gives the sinks their gradient.
+def sink_gradient(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, sink: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Each row's gradient of the sink; and `dlse`, made safe for the rest of backward."""
+    if sink is None:
+        return None, dlse
 
-    Under a plan it comes after the head exchange, and so covers this rank's rows.
-    """
+    def tidy(x: Tensor) -> Tensor:
+        """Only the sink counts in a row without keys, whose gradients may hold anything."""
+        return x.masked_fill(~x.isfinite() & (lse == sink), 0)
 
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, lse: Tensor, sinks: Tensor, joined: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = out.view_as(out), lse.view_as(lse)
-        ctx.save_for_backward(out, lse, sinks, joined)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
-        out, lse, sinks, joined = ctx.saved_tensors
-
-        def tidy(x: Tensor) -> Tensor:
-            """Only the sinks count in a row without keys, whose gradients may hold anything."""
-            return x.masked_fill(~x.isfinite() & (lse == joined), 0)
-
-        dlse = tidy(dlse)
-        if not ctx.needs_input_grad[2]:
-            return dout, dlse, None, None
-        delta = tidy(torch.addcmul(lse.new_zeros(1), out, dout).sum(-1))  # The zero makes the products wide.
-        rows, dlogit = (x.reshape(-1, 1, sinks.shape[1]) for x in (lse.masked_fill(lse.isneginf(), 0), dlse - delta))
-        return dout, dlse, ((sinks - rows).exp() * dlogit).sum(0), None
+    delta = tidy(torch.addcmul(lse.new_zeros(1), out, dout).sum(-1))  # The zero makes the products wide.
+    dlse = torch.zeros_like(lse) if dlse is None else tidy(dlse)
+    return (sink - lse).exp_().mul_(dlse - delta).masked_fill_(lse.isneginf(), 0), dlse

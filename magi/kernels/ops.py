@@ -12,7 +12,6 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from magi.kernels.interface import Options, Pair, Stages
-from magi.kernels.merging import join_sink
 from magi.kernels.select import choose
 from magi.mask import Mask, handles
 from magi.mask.slices import Integers
@@ -28,6 +27,7 @@ _SETTINGS = (
 FORWARD = f"(Tensor q, Tensor k, Tensor v, {_SETTINGS})"
 BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dout, Tensor? dlse, {_SETTINGS})"
 Triple = tuple[Tensor, Tensor, Tensor]
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # Of q, k, v and the sink.
 
 
 def _host_tensor(array: Integers) -> Tensor:
@@ -45,7 +45,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, batch: int, backend:
         return call(forward_op, q, k, v, handle, batch, backend, options=options)
     # Also when nothing requires a gradient: it refuses forward-mode tangents, which a kernel would drop.
     apply: Any = _Attention.apply if torch._C._are_functorch_transforms_active() else _bare_apply
-    results: Pair = apply(q, k, v, (handle, batch, backend, options))
+    results: Pair = apply(q, k, v, options.sink, (handle, batch, backend, options))
     return results
 
 
@@ -62,23 +62,24 @@ def _stages_of(handle: Tensor, batch: int) -> Stages:
 def _forward(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, batch: int, backend: str, options: Options) -> Pair:
     forward = choose(backend, q, k, v, options).forward(q, v.shape[2], _stages_of(handle, batch), options)
     forward.run(0, k, v)
-    return join_sink(*forward.finish(), options.sink)
+    return forward.finish()
 
 
-def _backward(tensors: Sequence[Any], handle: Tensor, batch: int, backend: str, options: Options) -> Triple:
+def _backward(tensors: Sequence[Any], handle: Tensor, batch: int, backend: str, options: Options) -> Gradients:
     q, k, v, out, lse, dout, dlse = tensors
     dout = torch.zeros_like(out) if dout is None else dout
-    chosen = choose(backend, q, k, v, options, backward=True)
-    backward = chosen.backward(q, out, lse, dout, dlse, _stages_of(handle, batch), options)
+    backward = choose(backend, q, k, v, options).backward(q, out, lse, dout, dlse, _stages_of(handle, batch), options)
     dk, dv = backward.run(0, k, v)
-    return backward.finish(), dk, dv
+    return backward.finish(), dk, dv, None if backward.dsink is None else backward.dsink.sum(0)
 
 
 class _Attention(torch.autograd.Function):
     """Costs the host a fraction of what an operator with autograd does."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: tuple[Tensor, int, str, Options]) -> Pair:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, settings: tuple[Tensor, int, str, Options]
+    ) -> Pair:
         out, lse = _forward(q, k, v, *settings)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.set_materialize_grads(False)
@@ -92,7 +93,8 @@ class _Attention(torch.autograd.Function):
         if torch.is_grad_enabled():
             # With create_graph the operator makes a second derivative raise. `once_differentiable` would let it
             # pass as zero whenever dout is a constant.
-            return *backward_op(*tensors, handle, batch, backend, *options.for_backward()), None
+            *gradients, dsink = backward_op(*tensors, handle, batch, backend, *options.for_backward())
+            return *gradients, None if options.sink is None else dsink, None
         return *_backward(tensors, handle, batch, backend, options.for_backward()), None
 
 
@@ -117,6 +119,11 @@ def own_options(fields: Sequence[Any], q: Tensor) -> tuple[Options, Tensor]:
     return options._replace(max_logits=max_logits), max_logits
 
 
+def as_results(gradients: Gradients) -> tuple[Tensor, ...]:
+    """An operator returns contiguous tensors, and so an empty one for a missing sink."""
+    return tuple(gradients[0].new_empty(0) if x is None else x.contiguous() for x in gradients)
+
+
 def define(name: str, arguments: str, results: int) -> Callable[[Callable[..., Any]], CustomOpDef]:
     # A replayed graph would keep the schedule and the routes of the mask or plan that it was captured with.
     schema = f"{arguments} -> ({', '.join(['Tensor'] * results)})"
@@ -129,10 +136,10 @@ def forward_op(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, batch: int, back
     return *_forward(q, k, v, handle, batch, backend, options), max_logits
 
 
-@define("attention_backward", BACKWARD, 3)
-def backward_op(*arguments: Any) -> Triple:
+@define("attention_backward", BACKWARD, 4)
+def backward_op(*arguments: Any) -> tuple[Tensor, ...]:
     handle, batch, backend, *fields = arguments[7:]
-    return _backward(arguments[:7], handle, batch, backend, Options(*fields))
+    return as_results(_backward(arguments[:7], handle, batch, backend, Options(*fields)))
 
 
 def connect(forward: CustomOpDef, backward: CustomOpDef, *, new_handle: bool = False) -> None:
@@ -147,9 +154,10 @@ def connect(forward: CustomOpDef, backward: CustomOpDef, *, new_handle: bool = F
         return (*results, torch.empty_like(handle)) if new_handle else results
 
     def first_derivative(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-        *saved, handle, slopes, seeds = ctx.saved_tensors
-        settings = handle, *ctx.settings, slopes, seeds, None, None
-        return *backward(*saved, dout, dlse, *settings), *[None] * len(settings)
+        *saved, handle, slopes, seeds, sink = ctx.saved_tensors
+        settings = handle, *ctx.settings, slopes, seeds
+        *gradients, dsink = backward(*saved, dout, dlse, *settings, sink, None)
+        return *gradients, *[None] * len(settings), None if sink is None else dsink, None
 
     forward.register_fake(fake_forward)
     backward.register_fake(_fake_backward)
@@ -157,14 +165,22 @@ def connect(forward: CustomOpDef, backward: CustomOpDef, *, new_handle: bool = F
     backward.register_autograd(refuse_second_derivative)
 
 
-def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Triple:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    sink = Options(*rest[7:]).sink
+    return as_results(
+        (
+            q.new_empty(q.shape),
+            k.new_empty(k.shape),
+            v.new_empty(v.shape),
+            None if sink is None else sink.new_empty(sink.shape),
+        )
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, handle, *ctx.settings, slopes, seeds, _, _ = inputs
+    q, k, v, handle, *ctx.settings, slopes, seeds, sink, _ = inputs
     out, lse, max_logits, *new_handle = output
-    ctx.save_for_backward(q, k, v, out, lse, *(new_handle or [handle]), slopes, seeds)
+    ctx.save_for_backward(q, k, v, out, lse, *(new_handle or [handle]), slopes, seeds, sink)
     ctx.mark_non_differentiable(max_logits)
     ctx.set_materialize_grads(False)
 

@@ -10,10 +10,8 @@ BACKENDS: dict[str, Backend] = {"hopper": hopper, "triton": triton, "torch": tor
 NAMES = ("auto", *BACKENDS)
 
 
-def choose(name: str, q: Tensor, k: Tensor, v: Tensor, options: Options, *, backward: bool = False) -> Backend:
-    """The back end of this name, one of NAMES, if it can serve this pass."""
-    if options.deterministic and not backward:
-        options = options._replace(deterministic=False)
+def choose(name: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Backend:
+    """The back end of this name, one of NAMES, if it can serve this call."""
     for backend in BACKENDS.values() if name == "auto" else (BACKENDS[name],):
         refusal = backend.refusal(q, k, v, options)
         if refusal is None:

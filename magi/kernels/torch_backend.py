@@ -6,6 +6,7 @@ from torch import Tensor
 from magi.kernels import dropout
 from magi.kernels.blocks import Block, Walk
 from magi.kernels.interface import Options, Pair, Spare, Stages
+from magi.kernels.merging import join_sink, sink_gradient
 from magi.kernels.resident import resident
 from magi.kernels.tiling import fill_holes
 from magi.tensors import wide_type
@@ -93,7 +94,8 @@ class Forward(_Pass):
         if self.options.max_logits is not None and len(self.q):
             self.options.max_logits.copy_(self.max.amax((0, 2)))
         out = self.out.div_(self.sum.masked_fill(self.sum == 0, 1))
-        return out.to(self.q.dtype), self.max[..., 0] + self.sum[..., 0].log()
+        out, lse = join_sink(out, self.max[..., 0] + self.sum[..., 0].log(), self.options.sink)
+        return out.to(self.q.dtype), lse
 
 
 class Backward(_Pass):
@@ -102,6 +104,7 @@ class Backward(_Pass):
     ) -> None:
         super().__init__(q.device, stages, options)
         holes = self.walk.query_holes
+        self.dsink, dlse = sink_gradient(out, lse, dout, dlse, options.sink)
         self.q, self.dout, self.lse = fill_holes(q, holes), fill_holes(dout, holes), _finite(lse)[..., None]
         delta = (out.to(lse.dtype) * dout).sum(-1)
         self.delta = fill_holes(delta if dlse is None else delta - dlse, holes)[..., None]

@@ -17,7 +17,7 @@ from magi.arrays import expand
 from magi.comm.streams import aside, watching
 from magi.comm.transport import Tensors
 from magi.kernels.interface import Backend, Options, Pair, Positions, Spare, Stages
-from magi.kernels.merging import join_sink
+from magi.kernels.ops import Gradients
 from magi.mask.slices import Integers
 from magi.parallel.pipelines import Arrivals, Returns, Wait, buffers_like
 from magi.parallel.wiring import Wiring, wire
@@ -55,11 +55,14 @@ class Executor:
 
     def backward(
         self, saved: Tensors, dout: Tensor, dlse: Tensor | None, backend: Backend, options: Options
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """`saved` is q, k, v, out and lse: those that `forward` returned, if any, and else the rank's own."""
+    ) -> Gradients:
+        """`saved` is q, k, v, out and lse: those that `forward` returned, if any, and else the rank's own.
+
+        The sink's gradient is by row.
+        """
         if self._waves is None:
-            dq, dk, dv = self._differentiate(backend, saved, dout, dlse, options)
-            return dq, dk.to(dq.dtype), dv.to(dq.dtype)
+            dq, dk, dv, dsink = self._differentiate(backend, saved, dout, dlse, options)
+            return dq, dk.to(dq.dtype), dv.to(dq.dtype), dsink
         return self._waves.backward(saved, dout, dlse, options, partial(self._differentiate, backend))
 
     @cached_property
@@ -89,7 +92,7 @@ class Executor:
         for stage, keys in enumerate(chain([(k, v)], arrivals)):
             with record_function(f"magi: forward stage {stage}"):
                 attention.run(stage, *keys, spare=self._spare(f"forward {stage}", k, *beside, *arrivals.pending))
-        return join_sink(*attention.finish(), options.sink)
+        return attention.finish()
 
     @cached_property
     def _backward_stages(self) -> Stages:
@@ -108,7 +111,7 @@ class Executor:
         options: Options,
         beside: Sequence[Wait] = (),
         wide: bool = False,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Gradients:
         """dk and dv are wide if asked, or if other ranks add to them."""
         q, k, v, out, lse = saved
         arrivals, returns = Arrivals(self._links, (k, v)), Returns(self._links, (k, v), narrow=self._wire == "input")
@@ -135,7 +138,8 @@ class Executor:
         dq = attention.finish()
         if totals:
             returns.add_to(totals)
-        return dq, *(totals or gradients)
+        dk, dv = totals or gradients
+        return dq, dk, dv, attention.dsink
 
 
 def _positions(layout: Layout, pool: int, arrivals: Sequence[tuple[Integers, Integers]], early: int = 0) -> Positions:

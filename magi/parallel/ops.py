@@ -50,9 +50,10 @@ class Part:
             dist.all_reduce(options.max_logits, dist.ReduceOp.MAX, self._group)
         return *results, options.for_backward()
 
-    def backward(self, saved: Tensors, dout: Tensor, dlse: Tensor | None, name: str, options: Options) -> ops.Triple:
+    def backward(self, saved: Tensors, dout: Tensor, dlse: Tensor | None, name: str, options: Options) -> ops.Gradients:
         q, k, v, *_ = saved
-        return self.executor.backward(saved, dout, dlse, choose(name, q, k, v, options, backward=True), options)
+        dq, dk, dv, dsink = self.executor.backward(saved, dout, dlse, choose(name, q, k, v, options), options)
+        return dq, dk, dv, None if dsink is None else dsink.sum(0)
 
     def _check(self, q: Tensor, k: Tensor, batch: int) -> None:
         heads, dim = self._settings.heads, self._settings.head_dim
@@ -74,7 +75,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, batch: int, backend:
     """
     if torch.compiler.is_compiling():
         return ops.call(torch.ops.magi.planned_attention, q, k, v, handle, batch, backend, options=options)
-    results: Pair = _Attention.apply(q, k, v, (handle, batch, backend, options))  # type: ignore[no-untyped-call]
+    results: Pair = _Attention.apply(q, k, v, options.sink, (handle, batch, backend, options))  # type: ignore[no-untyped-call]
     return results
 
 
@@ -83,7 +84,9 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     @untraced
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: tuple[Tensor, int, str, Options]) -> Pair:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, settings: tuple[Tensor, int, str, Options]
+    ) -> Pair:
         handle, batch, name, options = settings
         part: Part = handles.resolve(handle)
         out, lse, exchanged, options = part.forward(q, k, v, batch, name, options)
@@ -106,9 +109,9 @@ class _Gradients(torch.autograd.Function):
     """A node of its own, since `once_differentiable` lets a second derivative pass as zero if dout is a constant."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> ops.Triple:
+    def forward(ctx: Any, *arguments: Any) -> ops.Gradients:
         _, saved, dout, dlse, part, name, options = arguments
-        gradients: ops.Triple = part.backward(saved, dout, dlse, name, options)
+        gradients: ops.Gradients = part.backward(saved, dout, dlse, name, options)
         return gradients
 
     backward = staticmethod(ops.refuse_second_derivative)
@@ -124,14 +127,13 @@ def forward_op(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, batch: int, back
     return out.contiguous(), lse.contiguous(), max_logits, handles.issue((part, exchanged, options.seeds))
 
 
-@ops.define("planned_attention_backward", ops.BACKWARD, 3)
-def backward_op(*arguments: Any) -> ops.Triple:
+@ops.define("planned_attention_backward", ops.BACKWARD, 4)
+def backward_op(*arguments: Any) -> Tensors:
     q, k, v, out, lse, dout, dlse, handle, _, backend, *fields = arguments
     part, exchanged, seeds = handles.resolve(handle)
     dout = torch.zeros_like(out) if dout is None else dout
     options = Options(*fields)._replace(seeds=seeds)
-    dq, dk, dv = part.backward(exchanged or (q, k, v, out, lse), dout, dlse, backend, options)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    return ops.as_results(part.backward(exchanged or (q, k, v, out, lse), dout, dlse, backend, options))
 
 
 ops.connect(forward_op, backward_op, new_handle=True)

@@ -8,6 +8,7 @@ from torch.profiler import record_function
 
 from magi.comm.transport import Finish, Tensors
 from magi.kernels.interface import Options, Pair
+from magi.kernels.ops import Gradients
 from magi.parallel.heads import HeadExchange
 from magi.parallel.links import MakeRoute
 from magi.parallel.pipelines import Wait
@@ -16,7 +17,7 @@ from magi.planner.layout import Layout
 # The passes over a pool's tokens, in some heads. Their last arguments are the transfers that run beside them, and for
 # backward whether dk and dv must be wide.
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Options, Sequence[Wait]], Pair]
-Differentiate: TypeAlias = Callable[[Tensors, Tensor, Tensor, Options, Sequence[Wait], bool], Tensors]
+Differentiate: TypeAlias = Callable[[Tensors, Tensor, Tensor, Options, Sequence[Wait], bool], Gradients]
 
 # What backward needs of a wave: q, k, v, out and lse.
 SAVED = 5
@@ -62,7 +63,7 @@ class Waves:
 
     def backward(
         self, saved: Tensors, dout: Tensor, dlse: Tensor | None, options: Options, differentiate: Differentiate
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Gradients:
         """The waves go in reverse, so the one that brought a key head returns its gradients."""
         # Ranks may differ in whether lse has a gradient, but not in what they send.
         dlse = dout.new_zeros(dout.shape[:2], dtype=saved[SAVED - 1].dtype) if dlse is None else dlse
@@ -73,15 +74,17 @@ class Waves:
         for index, (queries, keys) in reversed(list(enumerate(self._waves))):
             dout, dlse = (arrive()[0] for arrive in coming.pop(0))
             own, wide = saved[SAVED * index : SAVED * (index + 1)], bool(sums) or not keys or keys.shared
-            dq, *parts = differentiate(own, dout, dlse, queries.own_options(options), _last(coming, leaving), wide)
-            leaving.send(queries, dq=dq)
+            dq, *parts, dsink = differentiate(
+                own, dout, dlse, queries.own_options(options), _last(coming, leaving), wide
+            )
+            leaving.send(queries, dq=dq, **({} if dsink is None else {"dsink": dsink}))
             sums = tuple(total.add_(part) for total, part in zip(sums, parts, strict=True)) if sums else tuple(parts)
             if keys:
                 dk, dv = (x if keys.shared else x.to(dtype) for x in sums)
                 leaving.send(keys, dk=dk, dv=dv)
                 sums = ()
         results = leaving.joined()
-        return results["dq"], results["dk"].to(dtype), results["dv"].to(dtype)
+        return results["dq"], results["dk"].to(dtype), results["dv"].to(dtype), results.get("dsink")
 
 
 class _Leaving:

@@ -11,9 +11,9 @@ from magi.kernels.interface import Options, Spare, Stages
 from tests import oracle, strategies
 
 
-def run_stages(q, k, v, dout, dlse, masks, *, wide=False, spare_sms=0):
+def run_stages(q, k, v, dout, dlse, masks, *, wide=False, spare_sms=0, deterministic=False):
     backend = hopper if q.is_cuda else torch_backend
-    stages, options = Stages(masks), Options(q.shape[2] ** -0.5)
+    stages, options = Stages(masks), Options(q.shape[2] ** -0.5, deterministic=deterministic)
 
     def spare():
         """The spare multiprocessors join at once, in the middle, or when no job is left."""

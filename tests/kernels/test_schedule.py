@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from magi import Mask, core
-from magi.kernels.hopper import sharing, work
+from magi.kernels.hopper import pieces, shapes, sharing, turns, work
 from magi.kernels.interface import Stages
 from magi.kernels.schedule import Schedule, schedule
 from magi.kernels.tiling import partition
@@ -52,19 +52,19 @@ def test_every_visible_pair_is_visited_once(seed, tile):
             assert safe[start:stop].all() or not used[start:stop].any(), "an unused row can reach a used one"
 
 
-def work_of(mask, backward):
-    return work.stage_work(Stages([mask]), backward)[2][0]
+def work_of(mask, backward, tile=None):
+    tile = tile or (work.BACKWARD_TILE if backward else work.FORWARD_TILE)
+    return work.stage_work(Stages([mask]), tile, backward)[2][0]
 
 
 @native
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("tile", [(4, 8), (64, 128)])
+@pytest.mark.parametrize("tile", [(4, 8), (8, 4), (64, 128)])
 @pytest.mark.parametrize("seed", range(60))
-def test_the_kernels_tables_visit_every_visible_pair_once(seed, tile, backward, monkeypatch):
-    monkeypatch.setattr(work, "BACKWARD_TILE" if backward else "FORWARD_TILE", tile)
+def test_the_kernels_tables_visit_every_visible_pair_once(seed, tile, backward):
     rng = np.random.default_rng(seed)
     mask, dense = strategies.random_mask(rng, int(rng.integers(6 * tile[1])), square=seed % 2)
-    stage = work_of(mask, backward)
+    stage = work_of(mask, backward, tile)
     runs = stage.runs.reshape(-1, 4)
     plan = Schedule(runs, stage.member_offsets, stage.members)
     counts = visits(plan, mask.slices, stage.outer_edges, stage.inner_edges, backward)
@@ -75,6 +75,55 @@ def test_the_kernels_tables_visit_every_visible_pair_once(seed, tile, backward, 
         assert [start, start + rows] == stage.outer_edges[outer : outer + 2].tolist()
         assert list(range(first_run, stop_run)) == np.flatnonzero(runs[:, 0] == outer).tolist()
         assert steps == (runs[first_run:stop_run, 2] - runs[first_run:stop_run, 1]).sum()
+
+
+def steps_of(item, runs):
+    """The inner tiles that a kernel visits for an item, each with its run's first number and pattern."""
+    own = runs.reshape(-1, 4)[item[work.FIRST_RUN] : item[work.STOP_RUN]].tolist()
+    steps = [(tile, number, pattern) for number, first, stop, pattern in own for tile in range(first, stop)]
+    return steps[item[work.SKIP] :][: item[work.STEPS]]
+
+
+@native
+@pytest.mark.parametrize("seed", range(40))
+def test_an_ordered_item_waits_for_the_last_earlier_one_at_each_tile(seed):
+    stage = work_of(strategies.random_mask(np.random.default_rng(seed), 90, square=seed % 2)[0], True, (4, 8))
+    items, runs = turns.tables(stage)
+    last, by_tile = {}, stage.items[stage.items[:, work.TILE].argsort()]
+    assert sorted(items[:, work.TILE]) == list(range(len(by_tile)))
+    for plain, item in zip(by_tile[items[:, work.TILE]], items, strict=True):
+        assert plain[: work.FIRST_RUN].tolist() == item[: work.FIRST_RUN].tolist()
+        wanted = [(tile, last.get(tile, -1), pattern) for tile, _, pattern in steps_of(plain, stage.runs)]
+        assert steps_of(item, runs) == wanted
+        last |= {tile: item[work.TILE] for tile, *_ in wanted}
+
+
+@native
+@pytest.mark.parametrize("seed", range(40))
+def test_pieces_share_out_their_item_s_steps_in_order(seed):
+    mask = Mask.concat([strategies.random_mask(np.random.default_rng(seed), 30, square=False)[0], Mask.causal(5, 400)])
+    stage = work_of(mask, False, (8, 4))
+    items, joints = pieces.cut(stage, 1 + seed % 3, 132)
+    assert joints[0, 2] == 0 and joints[1:, 2].tolist() == joints[:-1, 3].tolist()
+    places = {start: list(range(first, stop)) for start, _, first, stop in joints.tolist()}
+    for whole in stage.items:
+        own = sorted(items[items[:, work.START] == whole[work.START]].tolist(), key=lambda item: item[work.TILE])
+        assert [step for item in own for step in steps_of(item, stage.runs)] == steps_of(whole, stage.runs)
+        if whole[work.START] in places:
+            assert [item[work.TILE : work.FLAGS + 1] for item in own] == [[at, 0] for at in places[whole[work.START]]]
+        else:
+            assert [item[work.FLAGS] for item in own] == [work.FINAL]
+
+
+@native
+def test_only_few_queries_are_packed_and_cut():
+    def shared(mask):
+        pack = sharing.pack_size(Stages([mask]), shapes.SHAPES[1], 4)
+        cut = pieces.cut(work_of(mask, False, (128 // pack, 128)), 32 // pack, 132)
+        return pack, cut and len(cut[0]) * 32 // pack
+
+    assert shared(Mask.causal(8192)) == (1, None)
+    assert shared(Mask.full(1, 1 << 17)) == (4, 2 * 132)
 
 
 @native
@@ -111,7 +160,7 @@ def test_a_long_dense_mask_stays_a_few_runs_a_tile(backward):
 def test_stages_resume_in_order_and_finish_each_tile_once(seed):
     rng = np.random.default_rng(seed)
     stages = Stages([strategies.random_mask(rng, 700, square=False)[0] for _ in range(3)])
-    queries, _, stage_work = work.stage_work(stages, backward=False)
+    queries, _, stage_work = work.stage_work(stages, work.FORWARD_TILE, backward=False)
     for tile in range(queries.tiles):
         flags = [item[work.FLAGS] for stage in stage_work for item in stage.items if item[work.TILE] == tile]
         assert [bool(flag & work.RESUME) for flag in flags] == [False] + [True] * (len(flags) - 1)
@@ -123,7 +172,9 @@ def test_stages_resume_in_order_and_finish_each_tile_once(seed):
 def test_a_key_heads_queries_divide_evenly_among_its_jobs(seed):
     stage = work_of(strategies.random_mask(np.random.default_rng(seed), 900, square=False)[0], backward=True)
     for heads, k_heads in [(1, 1), (6, 2), (7, 1), (64, 8)]:
-        splits, _, section = sharing.share_backward(stage, heads, k_heads, 132, wide=seed % 2)
+        splits, *_, section = [sharing.share_backward, turns.share][seed // 10](
+            stage, heads, k_heads, 132, wide=seed % 2
+        )
         assert heads // k_heads % splits == 0
         assert 1 <= section <= k_heads * splits
 
@@ -131,7 +182,8 @@ def test_a_key_heads_queries_divide_evenly_among_its_jobs(seed):
 @native
 def test_heads_are_split_only_to_fill_the_chip():
     def splits(lengths, heads):
-        return sharing.share_backward(work_of(Mask.documents(lengths), backward=True), *heads, 132, wide=False).splits
+        stage = work_of(Mask.documents(lengths), backward=True)
+        return sharing.share_backward(stage, *heads, 132, wide=False).splits
 
     assert splits([1000] * 32, (32, 8)) == 1
     assert splits([1000], (32, 1)) >= 16

@@ -64,7 +64,7 @@ def test_all_features_under_each_kind_of_plan(device, mask):
     kinds = [KINDS[kind] for kind in ("stages", "nodes", "uneven-heads", "more-lanes-than-key-heads")]
     listed = [case(mask, FEATURES, heads, seed=seed, **arguments) for seed, (heads, arguments) in enumerate(kinds)]
     if device == "cuda":
-        served = {"hopper": FEATURES[:2], "triton": FEATURES}.items()
+        served = {"hopper": FEATURES[:4], "triton": FEATURES}.items()
         listed = [case(mask, names, heads, backend=name, **rest) for name, names in served for heads, rest in kinds[2:]]
     check_all(4, listed, device)
 

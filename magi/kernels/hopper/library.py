@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from magi import core
+from magi.kernels.hopper.shapes import shape_for
 from magi.kernels.interface import Options
 
-HEAD_DIM = 128
+TYPES = torch.bfloat16, torch.float16
 
 
 def refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
@@ -17,14 +18,12 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
         return f"q is on {q.device}; it needs a Hopper GPU"
     if reason := _device_refusal(q.get_device()):
         return reason
-    if q.dtype != torch.bfloat16:
-        return f"q has type {q.dtype}; it needs torch.bfloat16"
-    if q.shape[2] != HEAD_DIM or v.shape[2] != HEAD_DIM:
-        return f"q and v have head dims {q.shape[2]} and {v.shape[2]}; it needs {HEAD_DIM}"
-    if options.softcap or options.dropout or options.slopes is not None or options.max_logits is not None:
-        return "it has no softcap, dropout, alibi_slopes or max_logits"
-    if options.deterministic:
-        return "its backward is not deterministic"
+    if q.dtype not in TYPES:
+        return f"q has type {q.dtype}; it needs torch.bfloat16 or torch.float16"
+    if not shape_for(q.shape[2], v.shape[2]):
+        return f"q and v have head dims {q.shape[2]} and {v.shape[2]}; it needs multiples of 8 up to 256"
+    if options.dropout or options.slopes is not None:
+        return "it has no dropout or alibi_slopes"
     return None
 
 

@@ -1,17 +1,17 @@
 """Allocates what the kernels write, and launches them."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from magi.core import core
-from magi.kernels.hopper.library import HEAD_DIM
-from magi.kernels.hopper.program import program
-from magi.kernels.hopper.work import BACKWARD_TILE, FORWARD_TILE
+from magi.kernels.hopper.program import BackwardProgram, ForwardProgram, program
+from magi.kernels.hopper.shapes import BACKWARD_QUERIES, FORWARD_QUERIES, Shape, shape_for
 from magi.kernels.interface import Options, Pair, Spare, Stages
 from magi.kernels.tiling import readable
 
-# Backward's words for a head's query tile: the fp32 dq, two statistics a row, and a claim.
-SCRATCH_WORDS = BACKWARD_TILE[0] * (HEAD_DIM + 2) + 1
+WARPS = 8  # Those that compute, in a block.
 
 
 def _late(spare: Spare | None) -> tuple[int, int]:
@@ -20,20 +20,35 @@ def _late(spare: Spare | None) -> tuple[int, int]:
 
 class Forward:
     def __init__(self, q: Tensor, v_dim: int, stages: Stages, options: Options) -> None:
-        tokens, heads, _ = q.shape
-        self.q, self.heads, self.scale = readable(q), heads, options.scale
-        self.program, self.counter = program(stages, q, backward=False)
-        self.out = q.new_empty(tokens, heads, v_dim)
-        self.lse = q.new_empty(tokens, heads, dtype=torch.float32)
-        self.state = None
-        if len(stages.slices) > 1:
-            self.state = self.lse.new_empty(heads, self.program.query_tiles, FORWARD_TILE[0] * v_dim)
+        tokens, self.heads, dim = q.shape
+        self.q, self.stages, self.options = readable(q), stages, options
+        self.shape = cast("Shape", shape_for(dim, v_dim))
+        self.out = q.new_empty(tokens, self.heads, v_dim)
+        self.lse = q.new_empty(tokens, self.heads, dtype=torch.float32)
+        self.state: Tensor | None = None
 
     def run(self, stage: int, k: Tensor, v: Tensor, *, spare: Spare | None = None) -> None:
-        tables, holes, _ = self.program.stages[stage]
-        sharing = self.program.sharing(stage, self.heads, k.shape[1])
-        tensors = self.q, readable(k), readable(v, holes), self.out, self.lse, self.state
-        core().forward(*tensors, *tables, self.counter, self.scale, *sharing, *_late(spare))
+        if stage == 0:
+            self.program, self.counter = program(
+                ForwardProgram, self.stages, self.q, self.shape, self.heads, k.shape[1]
+            )
+            if self.program.places:  # See Results in csrc/attention/launch.h.
+                words = FORWARD_QUERIES * (self.shape.value_dim + 8)
+                self.state = self.lse.new_empty(self.program.packs, self.program.places, words)
+        own, options = self.program, self.options
+        tables, holes, _ = own.stages[stage]
+        tensors = (
+            self.q,
+            readable(k),
+            readable(v, holes),
+            self.out,
+            self.lse,
+            self.state,
+            options.sink,
+            options.max_logits,
+        )
+        settings = options.scale, options.softcap or 0.0, self.shape.key_dim, own.pack, *own.sharing[stage]
+        core().forward(*tensors, *tables, own.joints if own.pieces else None, self.counter, *settings, *_late(spare))
 
     def finish(self) -> tuple[Tensor, Tensor]:
         return self.out, self.lse
@@ -43,24 +58,32 @@ class Backward:
     def __init__(
         self, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, stages: Stages, options: Options
     ) -> None:
-        self.shape, self.scale = q.shape, options.scale
-        self.program, self.counter = program(stages, q, backward=True)
+        self.size, self.options = q.shape, options
+        shape = cast("Shape", shape_for(self.size[2], out.shape[2]))
+        self.program, self.counter = program(BackwardProgram, stages, q, shape, options.deterministic)
         self.q, self.dout = readable(q, self.program.query_holes), readable(dout, self.program.query_holes)
-        self.scratch = lse.new_empty(self.shape[1], self.program.query_tiles, SCRATCH_WORDS)
+        # For a head's query tile: the fp32 dq, two statistics a row, and a claim.
+        self.scratch = lse.new_empty(self.size[1], self.program.query_tiles, BACKWARD_QUERIES * (shape.key_dim + 2) + 1)
         lse, dlse = lse.contiguous(), None if dlse is None else dlse.contiguous()
-        core().prepare_backward(readable(out), self.dout, lse, dlse, self.program.query_edges, self.scratch)
+        self.dsink = None if options.sink is None else torch.empty_like(lse)
+        core().prepare_backward(
+            readable(out), self.dout, lse, dlse, options.sink, self.dsink, self.program.query_edges, self.scratch
+        )
 
     def run(self, stage: int, k: Tensor, v: Tensor, *, into: Pair | None = None, spare: Spare | None = None) -> Pair:
-        tables, holes, _ = self.program.stages[stage]
-        keys, k_heads, dim = k.shape
-        splits, *order = self.program.sharing(stage, self.shape[1], k_heads, into is not None)
-        dk, dv = into or (k.new_empty(keys, k_heads, dim), k.new_empty(keys, k_heads, dim))
-        sums = self.scratch.new_empty(2 * keys * k_heads * dim) if splits > 1 and not into else None
-        tensors = self.q, readable(k, holes), readable(v, holes), self.dout, self.scratch, dk, dv, sums
-        core().backward(*tensors, *tables, self.counter, self.scale, splits, *order, *_late(spare))
+        tables, holes, work = self.program.stages[stage]
+        (keys, k_heads, dim), heads, options = k.shape, self.size[1], self.options
+        sharing = self.program.sharing(stage, heads, k_heads, into is not None)
+        dk, dv = into or (k.new_empty(keys, k_heads, dim), k.new_empty(keys, k_heads, v.shape[2]))
+        sums = self.scratch.new_empty(dk.numel() + dv.numel()) if sharing.splits > 1 and not into else None
+        turns = None
+        if options.deterministic:
+            turns = self.counter.new_empty(2 * heads * self.program.query_tiles + WARPS * k_heads * len(work.items))
+        tensors = self.q, readable(k, holes), readable(v, holes), self.dout, self.scratch, dk, dv, sums, turns
+        core().backward(*tensors, *tables, self.counter, options.scale, options.softcap or 0.0, *sharing, *_late(spare))
         return dk, dv
 
     def finish(self) -> Tensor:
-        dq = self.q.new_empty(*self.shape)
-        core().finish_backward(self.scratch, self.program.query_edges, dq, self.scale)
+        dq = self.q.new_empty(*self.size)
+        core().finish_backward(self.scratch, self.program.query_edges, dq, self.options.scale)
         return dq

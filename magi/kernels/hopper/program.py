@@ -1,20 +1,23 @@
 """The work of a pass, on a GPU."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from magi.core import core
-from magi.kernels.hopper.sharing import BackwardSharing, ForwardSharing, share_backward, share_forward
-from magi.kernels.hopper.work import Work, stage_work
+from magi.kernels.hopper import pieces, sharing, turns
+from magi.kernels.hopper.shapes import BACKWARD_QUERIES, FORWARD_QUERIES, Shape
+from magi.kernels.hopper.work import Table, Work, stage_work
 from magi.kernels.interface import Stages
 from magi.tensors import upload
 
 # 32-bit words in a partial tile's pattern: two for each of 256 threads.
 PATTERN_WORDS = 512
+_NONE = np.zeros(0, np.int32)
 
 
 class Stage(NamedTuple):
@@ -26,13 +29,13 @@ class Stage(NamedTuple):
 class Program:
     """Every stage's schedule for one direction, uploaded in one copy, with no wait for the GPU."""
 
-    def __init__(self, stages: Stages, device: torch.device, backward: bool) -> None:
+    def __init__(self, stages: Stages, device: torch.device, tile: tuple[int, int], backward: bool) -> None:
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a mask cannot be first used while a CUDA graph is captured: run it once before")
-        queries, keys, work = stage_work(stages, backward)
+        queries, keys, work = stage_work(stages, tile, backward)
         arrays: list[np.ndarray] = [np.zeros(1, np.int64), queries.edges]
         for stage, slices in zip(work, stages.slices, strict=True):
-            arrays += stage.items, stage.runs, stage.inner_edges, stage.outer_edges
+            arrays += *self._arrange(stage), stage.runs, stage.inner_edges, stage.outer_edges
             arrays += stage.member_offsets, stage.members, slices
         self._table, (counter, self.query_edges, *views) = _upload_together(arrays, device)
         self._holes = [upload(axis.holes, device) if len(axis.holes) else None for axis in (queries, *keys)]
@@ -40,24 +43,18 @@ class Program:
 
         self.stages = []
         for index, stage in enumerate(work):
-            items, *tables = views[7 * index : 7 * index + 7]
+            items, own_runs, self.joints, *tables = views[9 * index : 9 * index + 9]
             patterns = items.new_empty(len(stage.member_offsets) - 1, PATTERN_WORDS)
-            core().expand_patterns(*tables, patterns, backward)
-            self.stages.append(Stage((items, tables[0], tables[1], patterns), self._holes[1 + index], stage))
+            core().expand_patterns(*tables, patterns, tile[backward], backward)
+            runs = own_runs if own_runs.numel() else tables[0]
+            self.stages.append(Stage((items, runs, tables[1], patterns), self._holes[1 + index], stage))
 
-        self._backward, self._home = backward, torch.accelerator.current_stream(device.index)
+        self._home = torch.accelerator.current_stream(device.index)
         self._counters = {self._home.stream_id: counter}
-        self._sharing: dict[tuple[int, int, int, bool], ForwardSharing | BackwardSharing] = {}
 
-    def sharing(self, stage: int, heads: int, k_heads: int, wide: bool = False) -> ForwardSharing | BackwardSharing:
-        key = stage, heads, k_heads, wide
-        if key not in self._sharing:
-            work = self.stages[stage].work
-            if self._backward:
-                self._sharing[key] = share_backward(work, heads, k_heads, _sms(self._home.device_index), wide=wide)
-            else:
-                self._sharing[key] = share_forward(work, heads, k_heads)
-        return self._sharing[key]
+    def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
+        """The items to run; and their runs if those are not the work's own, and their joints, or else nothing."""
+        raise NotImplementedError
 
     def lend(self, device_index: int) -> Tensor:
         """Makes the tables safe to read from the current stream, and returns a job counter for it.
@@ -80,12 +77,49 @@ class Program:
 
 # A CUDA graph holds bare pointers and does not say when it dies, so what it has captured is kept for good.
 _captured: set[Program] = set()
+P = TypeVar("P", bound=Program)
 
 
-def program(stages: Stages, q: Tensor, *, backward: bool) -> tuple[Program, Tensor]:
-    """The program for q's GPU, ready for the current stream, and its job counter there."""
+class ForwardProgram(Program):
+    def __init__(self, stages: Stages, device: torch.device, shape: Shape, heads: int, k_heads: int) -> None:
+        group = heads // k_heads
+        self.pack = sharing.pack_size(stages, shape, group)
+        self.packs = k_heads * -(-group // self.pack)
+        self._sms, self._alone, self.pieces = _sms(device.index), len(stages.slices) == 1, 0
+        super().__init__(stages, device, (FORWARD_QUERIES // self.pack, shape.keys), backward=False)
+        self.places = self.pieces if self._alone else self.query_tiles
+        self.sharing = [sharing.share_forward(stage.work, shape, self.packs, k_heads) for stage in self.stages]
+
+    def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
+        if not (self._alone and (cut := pieces.cut(work, self.packs, self._sms))):
+            return work.items, _NONE, _NONE
+        items, joints = cut
+        self.pieces = int(joints[-1, -1])
+        return items, _NONE, joints
+
+
+class BackwardProgram(Program):
+    def __init__(self, stages: Stages, device: torch.device, shape: Shape, ordered: bool) -> None:
+        self._sms, self._ordered = _sms(device.index), ordered
+        self._sharing: dict[tuple[int, int, int, bool], sharing.BackwardSharing] = {}
+        super().__init__(stages, device, (BACKWARD_QUERIES, shape.keys), backward=True)
+
+    def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
+        return (*turns.tables(work), _NONE) if self._ordered else (work.items, _NONE, _NONE)
+
+    def sharing(self, stage: int, heads: int, k_heads: int, wide: bool = False) -> sharing.BackwardSharing:
+        key = stage, heads, k_heads, wide
+        if key not in self._sharing:
+            work = self.stages[stage].work
+            share = turns.share if self._ordered else sharing.share_backward
+            self._sharing[key] = share(work, heads, k_heads, self._sms, wide=wide)
+        return self._sharing[key]
+
+
+def program(kind: Callable[..., P], stages: Stages, q: Tensor, *settings: object) -> tuple[P, Tensor]:
+    """The program of this kind for q's GPU, ready for the current stream, and its job counter there."""
     index = q.get_device()
-    result = stages.cached(("hopper", index, backward), lambda: Program(stages, q.device, backward))
+    result = stages.cached((kind, index, settings), lambda: kind(stages, q.device, *settings))
     return result, result.lend(index)
 
 

@@ -1,11 +1,18 @@
-"""How a stage's work is shared out, given the head counts. It decides speed only, never the result."""
+"""How a stage's work is shared out, given the head counts. It decides speed, and of the result only its rounding."""
 
 from typing import NamedTuple
 
-from magi.kernels.hopper.work import STEPS, Work
+import numpy as np
 
-# Key tiles, K and V together, that stay in L2 beside the queries passing through: 24 MB.
-TILES_IN_L2 = 384
+from magi.kernels.hopper.shapes import FORWARD_QUERIES, Shape
+from magi.kernels.hopper.work import STEPS, Work
+from magi.kernels.interface import Stages
+from magi.kernels.tiling import partition
+
+# Bytes of K and V that stay in L2 beside the queries passing through.
+KEYS_IN_L2 = 24 << 20
+# The factor on forward's time by the size of a pack, as schedules grow with it; and for blocks that cannot pair up.
+PACK_COSTS, UNPAIRED_COST = {1: 1.0, 2: 1.02, 4: 1.04, 8: 1.08}, 1.04
 # In backward steps: what a job costs beyond its steps, and how many key rows can be zeroed and rounded in one.
 JOB_COST = 3
 ROWS_A_STEP = 2000
@@ -13,22 +20,43 @@ ROWS_A_STEP = 2000
 # jobs drift apart by a few steps a head and then miss L2. Beyond MOST_HEADS they miss it for good.
 SPLIT_COST, HEAD_COST, MOST_HEADS = 0.02, 0.01, 4
 
+DOWN, UP, IN_WAVES = range(3)  # See Walk in csrc/attention/launch.h.
+
 
 class ForwardSharing(NamedTuple):
-    cluster: int  # Blocks that take a query head each and share their loads of K and V.
+    cluster: int  # Blocks that take a pack each and share their loads of K and V.
     section: int
 
 
 class BackwardSharing(NamedTuple):
     splits: int  # Jobs that share the query heads of a key tile.
-    in_waves: bool  # See BackwardArguments in csrc/attention/launch.h.
+    # Blocks share L2 only while they are at the same queries, so jobs walk down from the last tile, which a
+    # document's jobs have in common. Under one document they form waves: a wave that starts together ends staggered,
+    # and the next starts staggered and ends together. Then every second wave walks up, and jobs stay so close that
+    # they can take each tile in all their heads.
+    walk: int
+    by_tile: bool  # Whether a job takes a tile in all its heads before the next.
     section: int
 
 
-def share_forward(work: Work, heads: int, k_heads: int) -> ForwardSharing:
-    group = heads // k_heads
-    cluster = 1 if group % 2 else 2
-    return ForwardSharing(cluster, _even_section(k_heads, TILES_IN_L2 // work.reach) * group // cluster)
+def pack_size(stages: Stages, shape: Shape, group: int) -> int:
+    """How many heads of a group share a forward tile. The more, the fewer tokens it needs to be full."""
+    if group == 1:
+        return 1
+    rows = np.diff(partition(stages, (FORWARD_QUERIES, shape.keys))[0].edges)
+
+    def cost(size: int) -> float:
+        packs, tiles = -(-group // size), int(((rows * size + FORWARD_QUERIES - 1) // FORWARD_QUERIES).sum())
+        return packs * tiles * PACK_COSTS[size] * (UNPAIRED_COST if packs % 2 else 1)
+
+    return min(PACK_COSTS, key=cost)
+
+
+def share_forward(work: Work, shape: Shape, packs: int, k_heads: int) -> ForwardSharing:
+    own = packs // k_heads
+    cluster = 1 if own % 2 else 2
+    head_bytes = work.reach * shape.keys * (shape.key_dim + shape.value_dim) * 2
+    return ForwardSharing(cluster, even_section(k_heads, KEYS_IN_L2 // head_bytes) * own // cluster)
 
 
 def share_backward(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool) -> BackwardSharing:
@@ -36,7 +64,7 @@ def share_backward(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool
     group, ranked = heads // k_heads, sorted(work.items[:, STEPS].tolist(), reverse=True)
     total = sum(ranked)
     if total == 0:
-        return BackwardSharing(1, False, 1)
+        return BackwardSharing(1, DOWN, False, 1)
 
     # A section is as small as it can be, for L2, while it outlasts its longest job. A stage's few, uneven key tiles
     # need large sections, in which jobs drift further.
@@ -54,9 +82,11 @@ def share_backward(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool
     splits = min((n for n in range(1, group + 1) if group % n == 0 and group <= n * MOST_HEADS), key=duration)
     if 2 * ranked[-1] >= ranked[0]:  # Jobs of like lengths may start in any order.
         section = 1
-    return BackwardSharing(splits, work.nested, _even_section(k_heads * splits, section))
+    return BackwardSharing(
+        splits, IN_WAVES if work.nested else DOWN, work.nested, even_section(k_heads * splits, section)
+    )
 
 
-def _even_section(units: int, wanted: int) -> int:
+def even_section(units: int, wanted: int) -> int:
     """A size near `wanted` that leaves no small last section, which could not keep the chip busy."""
     return -(-units // max(1, units // max(1, wanted)))

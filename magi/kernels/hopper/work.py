@@ -6,16 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from magi.core import core
+from magi.kernels.hopper.shapes import BACKWARD_QUERIES, FORWARD_QUERIES, SHAPES
 from magi.kernels.interface import Stages
 from magi.kernels.tiling import Axis, partition
 from magi.mask.slices import Integers
 
-# Query rows x key rows. docs/kernels.md gives the reasons.
-FORWARD_TILE = (128, 128)
-BACKWARD_TILE = (64, 128)
+# Query rows x key rows at head dim 128, where a forward job has one head.
+FORWARD_TILE = (FORWARD_QUERIES, SHAPES[1].keys)
+BACKWARD_TILE = (BACKWARD_QUERIES, SHAPES[1].keys)
 
-# Columns of an item, and its flags: an earlier stage left a result for its rows; no later stage has work for them.
-TILE, FLAGS, STEPS, COLUMNS = 2, 3, 6, 8
+# Columns of an item, and its flags: an earlier stage left a result for its rows; it gives their final one.
+START, ROWS, TILE, FLAGS, FIRST_RUN, STOP_RUN, STEPS, SKIP, COLUMNS = range(9)
 RESUME, FINAL = 1, 2
 
 Table = NDArray[np.int32]
@@ -34,9 +35,9 @@ class Work(NamedTuple):
     nested: bool
 
 
-def stage_work(stages: Stages, backward: bool) -> tuple[Axis, list[Axis], list[Work]]:
+def stage_work(stages: Stages, tile: tuple[int, int], backward: bool) -> tuple[Axis, list[Axis], list[Work]]:
     """The tiles of the queries and of each stage's keys, and each stage's work."""
-    queries, keys = partition(stages, BACKWARD_TILE if backward else FORWARD_TILE)
+    queries, keys = partition(stages, tile)
     work = []
     for slices, axis in zip(stages.slices, keys, strict=True):
         # A copy, as the bindings take no read-only array.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from magi.kernels.interface import Options, Pair, Spare, Stages
+from magi.kernels.merging import join_sink, sink_gradient
 from magi.kernels.tiling import fill_holes
 from magi.kernels.triton import chips
 from magi.kernels.triton.backward_kernels import key_gradients, query_gradients
@@ -54,7 +55,7 @@ class Forward:
                 finish[-(-count // FINISH_ROWS),](
                     totals, self.moments, out, self.lse, gain, count, self.parts, FINISH_ROWS
                 )
-        return self.out, self.lse
+        return join_sink(self.out, self.lse, self.options.sink)
 
 
 class Backward:
@@ -66,6 +67,7 @@ class Backward:
         self.by_query = Launcher(query_gradients, tiles.dq, q, stages, options)
         self.by_key = Launcher(key_gradients, tiles.dkv, q, stages, options, by_key=True)
         holes = self.by_query.program.holes[0]
+        self.dsink, dlse = sink_gradient(out, lse, dout, dlse, options.sink)
         self.q, self.dout, self.out = source(q, holes), source(dout, holes), source(out)
         self.lse, self.dlse = lse.contiguous(), None if dlse is None else fill_holes(dlse, holes).contiguous()
         # A short step of the keys' kernel reads these for a whole one, as masking them would slow every step.

@@ -1,0 +1,63 @@
+"""For kernels.py: what attention's options cost, and how fast one query reads many keys."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import magi
+from magi.cli import timing
+
+NAMES = ("deterministic", "sink", "max_logits", "lse", "softcap")
+DECODE_KEYS = 2**17
+
+
+def _passes(name: str, mask: magi.Mask, data: list[Tensor], backend: str) -> dict[str, timing.Call]:
+    """With `lse` backward gets a gradient of that too, and with `sink` it gives one."""
+    *inputs, dout = (x.detach() for x in data)
+    sink = torch.randn(dout.shape[1], device=dout.device)
+    inputs = [x.requires_grad_() for x in inputs + [sink] * (name == "sink")]
+    known: dict[str, dict[str, Any]] = {
+        "deterministic": {"deterministic": True},
+        "sink": {"sink": sink},
+        "max_logits": {"stats": "max_logits"},
+        "lse": {"stats": "lse"},
+        "softcap": {"softcap": 30.0},
+    }
+
+    def forward() -> list[Tensor]:
+        result: Any = magi.attention(inputs[0], inputs[1], inputs[2], mask, backend=backend, **known.get(name, {}))
+        return [result] if isinstance(result, Tensor) else [result[0]] + [result[1].lse] * (name == "lse")
+
+    results = forward()
+    gradients = [dout, *map(torch.randn_like, results[1:])]
+    return {"forward": forward, "backward": partial(torch.autograd.grad, results, inputs, gradients, retain_graph=True)}
+
+
+def speeds(
+    names: Sequence[str], mask: magi.Mask, data: list[Tensor], backend: str, rounds: int
+) -> dict[str, Sequence[float]]:
+    """Each option's speed over the plain call's, forward and backward.
+
+    The chip's clock swings by more than most options cost, so the calls take turns one by one.
+    """
+    passes = {name: _passes(name, mask, data, backend) for name in ("plain", *names)}
+    seconds = [
+        timing.seconds_by_turns({name: calls[step] for name, calls in passes.items()}, rounds)
+        for step in ("forward", "backward")
+    ]
+    return {name: [step["plain"] / step[name] for step in seconds] for name in names}
+
+
+def decode(data: list[Tensor], backend: str, rounds: int) -> tuple[float, float]:
+    """GB/s of the last query's call on all the keys, and of copying those: read and written."""
+    q, k, v = data[0][-1:], data[1], data[2]
+    mask = magi.Mask.full(1, len(k))
+    calls: dict[str, timing.Call] = {
+        "attention": lambda: (magi.attention(q, k, v, mask, backend=backend),),
+        "copy": lambda: (k.clone(), v.clone()),
+    }
+    seconds, size = timing.median_seconds(calls, rounds), (k.nbytes + v.nbytes) / 1e9
+    return size / seconds["attention"], 2 * size / seconds["copy"]

@@ -1,0 +1,159 @@
+// The forward kernel's first warpgroup: one warp starts jobs and loads Q, and one thread loads K and V.
+#pragma once
+
+#include "attention/packs.cuh"
+
+namespace magi {
+
+constexpr int kJobsAhead = 8;  // More than these can be ahead of their consumers, or of their partner.
+// Finding a job takes a chain of slow loads, which starts this many steps before the last one's end. Any sooner, and
+// the longest jobs would no longer go to the first blocks that are free.
+constexpr int kNotice = 2;
+
+// What a consumer warp needs to write a job's result.
+struct alignas(16) Share {
+  Band band;
+  float4* place;
+  int flags;  // Negative if the warp has no rows.
+};
+
+struct Task {
+  Share shares[kConsumerWarps];
+  int first_run, skip, key_head;
+  int steps;  // 0 ends the block's work.
+};
+
+struct alignas(8) KeyTile {
+  int pattern, keys;
+};
+
+template <typename V>
+struct Shared {
+  // K and V share one ring, in the order K0, zeros, K1, V0, K2, V1 and so on, across jobs.
+  static constexpr int kSlots = V::kKeyDim > 128 ? 4 : V::kKeyDim == 128 ? 5 : 6;
+  using Keys = Tile<V::kKeys, V::kKeyDim>;
+  using Values = Tile<V::kKeys, V::kValueDim>;
+  static_assert(sizeof(Keys) == sizeof(Values) || kSlots % 2 == 0, "odd slots have room only for values");
+
+  Tile<kForwardQueries, V::kKeyDim> q;
+  alignas(1024) uint8_t ring[kSlots * (sizeof(Keys) + sizeof(Values)) / 2];
+  Tile<16, V::kKeyDim % 128 ? 64 : 128> staging[kConsumerWarps];
+  Task tasks[kJobsAhead];
+  KeyTile key_tiles[kSlots];
+  int next_jobs[kJobsAhead];
+  Barrier q_full, q_free, full[kSlots], free[kSlots], next_job_full[kJobsAhead];
+  Barrier listed, ending;  // Phase n: task n is written; its keys are nearly all loaded.
+
+  MAGI_DEVICE void init(int cluster) {
+    q_full.init(1), q_free.init(kConsumerWarps), listed.init(1), ending.init(1);
+    for (int slot = 0; slot < kSlots; ++slot) full[slot].init(1), free[slot].init(2 * cluster);
+    for (Barrier& barrier : next_job_full) barrier.init(1);
+    fence_barrier_init();
+  }
+
+  template <typename T>
+  MAGI_DEVICE T& at(unsigned slot) {
+    return *reinterpret_cast<T*>(ring + slot * sizeof(Keys) - slot / 2 * (sizeof(Keys) - sizeof(Values)));
+  }
+};
+
+// One warp. The blocks of a pair take neighbouring packs of one key head: the first takes a job and tells its partner.
+template <typename V>
+MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared) {
+  const Schedule& schedule = arguments.schedule;
+  const bool paired = arguments.cluster > 1;
+  const int rank = cluster_rank();
+  Cursor<kJobsAhead> messages;
+  const auto take_job = [&] {
+    const auto [message, parity] = messages.advance();
+    Barrier& told = shared.next_job_full[message];
+    int index;
+    if (lane() == 0 && rank == 0) {
+      index = next_job(schedule);
+      if (paired) send_word(1, &shared.next_jobs[message], index, told);
+    } else if (lane() == 0) {
+      told.arrive_expecting(sizeof(int));
+      told.wait(parity);
+      index = shared.next_jobs[message];
+    }
+    return uniform(index);
+  };
+
+  unsigned count = 0;
+  for (int index = schedule.asks ? take_job() : blockIdx.x >> paired; index < job_count(schedule); ++count) {
+    const auto [item, unit, _] = job_at(schedule, index);
+    const unsigned pack = (unit << paired) + rank;
+    const int warp = lane() % kConsumerWarps;
+    const Band band = Band::of(arguments.packing, Pack::at(arguments.packing, pack), item.start, item.rows, warp);
+    float4* const place = place_at(arguments.results, V::kValueDim, pack, item.tile);
+    Task& task = shared.tasks[count % kJobsAhead];
+    if (lane() == warp) task.shares[warp] = {band, place, band.empty() ? -1 : item.flags};
+    // Rows that see nothing take one step over no keys, so the consumers need no special case.
+    if (lane() == 0) {
+      task.first_run = item.steps ? item.first_run : -1, task.skip = item.skip;
+      task.key_head = pack / arguments.packing.packs, task.steps = max(item.steps, 1);
+      if (item.steps) asm volatile("prefetch.global.L1 [%0];" ::"l"(schedule.runs + item.first_run));
+    }
+    __syncwarp();
+    if (lane() == 0) shared.listed.arrive();
+
+    const bool loads = lane() == warp && band.row == 0;
+    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q, arguments.q, band.span);
+    shared.q_free.wait(~count & 1);
+    if (lane() == 0) shared.q_full.arrive_expecting(sizeof(shared.q));
+    __syncwarp();
+    if (loads) load_tile(shared.q, arguments.q, band.span, shared.q_full, warp * 16);
+    shared.ending.wait(count & 1);
+    index = take_job();
+    if (item.flags & kResume && lane() == 0) prefetch_bytes(place, place_vectors(V::kValueDim) * sizeof(float4));
+  }
+
+  if (lane() > 0) return;
+  shared.tasks[count % kJobsAhead].steps = 0;
+  shared.listed.arrive();
+  shared.q_free.wait(~count & 1);
+  shared.q_full.arrive();
+}
+
+// One thread. In a pair each block loads half of K and V for both.
+template <typename V>
+MAGI_DEVICE void load_keys(const ForwardArguments& arguments, Shared<V>& shared) {
+  const Schedule& schedule = arguments.schedule;
+  Cursor<shared.kSlots> ring;
+  const auto load = [&]<typename T>(T*, const CUtensorMap& map, Span span, int pattern) {
+    const auto [slot, parity] = ring.advance();
+    T& tile = shared.template at<T>(slot);
+    shared.free[slot].wait(parity ^ 1);
+    shared.key_tiles[slot] = {pattern, span.rows};
+    shared.full[slot].arrive_expecting(sizeof(T));
+    if (arguments.cluster > 1) {
+      load_half_for_pair(tile, cluster_rank(), map, span, shared.full[slot]);
+    } else {
+      load_tile(tile, map, span, shared.full[slot]);
+    }
+  };
+  Span pending{};
+  const auto load_values = [&] { load(static_cast<Shared<V>::Values*>(nullptr), arguments.v, pending, -1); };
+
+  for (unsigned count = 0;; ++count) {
+    shared.listed.wait(count & 1);
+    const Task& task = shared.tasks[count % kJobsAhead];
+    int left = task.steps;
+    if (left == 0) return count ? load_values() : void();
+    const int notice = min(left, kNotice), key_head = task.key_head;
+#pragma unroll 1
+    for (int at = task.first_run, skip = task.skip; left; ++at, skip = 0) {
+      const Run run = at < 0 ? Run{{}, 0, 1, -1} : schedule.runs[at];
+#pragma unroll 1
+      for (int tile = run.first + skip; tile < run.stop && left; ++tile, --left) {
+        if (left == notice) shared.ending.arrive();
+        const Span keys = at < 0 ? Span{} : inner_tile(schedule, tile, key_head);
+        load(static_cast<Shared<V>::Keys*>(nullptr), arguments.k, keys, run.pattern);
+        load_values();
+        pending = keys;
+      }
+    }
+  }
+}
+
+}  // namespace magi

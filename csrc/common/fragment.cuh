@@ -1,0 +1,85 @@
+// Matrices in registers, and how they move to and from tiles.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "common/tile.cuh"
+
+namespace magi {
+
+// A warp holds 16 rows of a matrix. Element i of a thread's accumulator is
+//   row lane / 4 + 8 * row_of(i),   column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// Packed in pairs, in that order, it is a fragment: wgmma's left operand.
+MAGI_DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
+
+MAGI_DEVICE uint32_t pack(Half type, float low, float high) {
+  uint32_t pair;
+  if (type == kFp16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+MAGI_DEVICE float2 unpack(Half type, uint32_t pair) {
+  if (type == kFp16) return __half22float2(reinterpret_cast<const __half2&>(pair));
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+template <int kCount>
+MAGI_DEVICE void pack(Half type, uint32_t (&fragment)[kCount], const float* values) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) fragment[i] = pack(type, values[2 * i], values[2 * i + 1]);
+}
+
+// This lane's address for ldmatrix and stmatrix, in the 16 x 16 block at `row` and column 16 * `block`.
+template <int kRows, int kColumns>
+MAGI_DEVICE uint32_t block_address(const Tile<kRows, kColumns>& tile, int row, int block, unsigned lane) {
+  const uint32_t first = (row + lane % 16) * 128 + (lane / 16 ^ lane % 8) * 16;
+  return shared_address(&tile) + (first ^ block % 4 * 32) + block / 4 * tile.kBoxBytes;
+}
+
+// Reads as many of the tile's first columns as the fragment holds.
+template <int kCount, int kRows, int kColumns>
+MAGI_DEVICE void read_fragment(uint32_t (&fragment)[kCount], const Tile<kRows, kColumns>& tile, int row,
+                               unsigned lane) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[i]), "=r"(fragment[i + 1]), "=r"(fragment[i + 2]), "=r"(fragment[i + 3])
+                 : "r"(block_address(tile, row, i / 4, lane))
+                 : "memory");
+  }
+}
+
+template <int kRows, int kColumns>
+MAGI_DEVICE void write_fragment(Tile<kRows, kColumns>& tile, int row, const uint32_t (&fragment)[kColumns / 4],
+                                unsigned lane) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; i += 4) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(block_address(tile, row, i / 4, lane)),
+        "r"(fragment[i]), "r"(fragment[i + 1]), "r"(fragment[i + 2]), "r"(fragment[i + 3])
+        : "memory");
+  }
+}
+
+// Rounds a warp's accumulator and stores it as the span's rows from `row` on, by way of the warp's own `staging`.
+template <int kCount, int kColumns>
+MAGI_DEVICE void store_rounded(Half type, const CUtensorMap& map, Span span, int row, const float (&values)[kCount],
+                               Tile<16, kColumns>& staging) {
+#pragma unroll
+  for (int column = 0; column < 2 * kCount; column += kColumns) {
+    uint32_t fragment[kColumns / 4];
+    pack(type, fragment, values + column / 2);
+    wait_for_store_reads();
+    __syncwarp();
+    write_fragment(staging, 0, fragment, lane());
+    fence_async();
+    __syncwarp();
+    if (elect()) store_tile(map, span, row, column / kBoxColumns, staging);
+  }
+}
+
+}  // namespace magi

@@ -1,0 +1,90 @@
+"""Every variant of the Hopper kernels, and every way to share out their work."""
+
+import numpy as np
+import pytest
+import torch
+
+from magi import Mask
+from magi.kernels.hopper import sharing, turns
+from tests import features, oracle, strategies
+from tests.kernels.test_backends import run_stages
+
+pytestmark = pytest.mark.gpu
+
+# For each kernel its own head dims, and some that it pads.
+DIMS = {
+    "d64": [(64, 64), (8, 40)],
+    "d128": [(128, 128), (72, 24)],
+    "d192": [(192, 128), (136, 88)],
+    "d256": [(256, 256), (56, 200)],
+}
+each_kernel = pytest.mark.parametrize("kernel", DIMS)
+
+
+def draw(names, shape, heads, dims, dtype=torch.bfloat16, seed=0):
+    tensors, options = features.draw(names, shape, heads, dims=dims, dtype=dtype, seed=seed)
+    return [x.cuda() for x in tensors], options
+
+
+def check(mask, dense, tensors, options, **more):
+    features.check(features.run(mask, tensors, options | more, "hopper"), tensors, dense, options, "cuda")
+
+
+@each_kernel
+@pytest.mark.parametrize("seed", range(32))
+def test_every_variant_on_random_masks(kernel, seed):
+    rng = np.random.default_rng([seed, *DIMS[kernel][0]])
+    half, capped, padded, deterministic, extras = (bool(seed >> bit & 1) for bit in range(5))
+    mask, dense = strategies.random_mask(rng, int(rng.integers(1, 900)), square=False)
+    heads = [(4, 2), (3, 3), (7, 1), (8, 1), (12, 1)][rng.integers(5)]
+    names = ["softcap"] * capped + ["sink", "max_logits"] * extras
+    tensors, options = draw(names, mask.shape, heads, DIMS[kernel][padded], [torch.bfloat16, torch.half][half], seed)
+    check(mask, dense, tensors, options, deterministic=deterministic)
+
+
+@each_kernel
+@pytest.mark.parametrize("pack", sharing.PACK_COSTS)
+@pytest.mark.parametrize("seed", range(3))
+def test_stages_with_packs_of_any_size(kernel, pack, seed, monkeypatch):
+    monkeypatch.setattr(sharing, "pack_size", lambda *_: pack)
+    rng = np.random.default_rng([seed, pack])
+    tokens = int(rng.integers(1, 700))
+    masks, parts = zip(*(strategies.random_mask(rng, tokens, square=False) for _ in range(1 + seed)), strict=True)
+    visible = np.hstack(parts)
+    (q, k, v, dout, dlse), _ = draw([], visible.shape, [(16, 1), (10, 2), (6, 2)][seed], DIMS[kernel][seed % 2])
+    results = run_stages(q, k, v, dout, dlse.float(), masks, wide=seed > 0, spare_sms=60 * seed)
+    oracle.check(results, q, k, v, visible, dout, dlse)
+
+
+@each_kernel
+@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize("walk", [sharing.UP, sharing.IN_WAVES])
+def test_ordered_adds_repeat_when_blocks_take_many_jobs(kernel, splits, walk, monkeypatch):
+    monkeypatch.setattr(turns, "share", lambda *_, **__: sharing.BackwardSharing(splits, walk, walk != sharing.UP, 3))
+    mask = Mask.documents([3000, 1, 130, 900]) | Mask.documents([4031], causal=False, window=200)
+    (q, k, v, dout, dlse), _ = draw([], mask.shape, (8, 2), DIMS[kernel][0])
+    first, *others = (
+        run_stages(q, k, v, dout, dlse.float(), [mask], spare_sms=spare, deterministic=True) for spare in (0, 8, 120, 0)
+    )
+    oracle.check(first, q, k, v, mask.to_dense(), dout, dlse)
+    assert not [name for results in others for name, x in results.items() if not torch.equal(x, first[name])]
+
+
+@each_kernel
+@pytest.mark.parametrize(("queries", "heads"), [(1, (32, 8)), (1, (7, 1)), (5, (2, 2)), (150, (4, 1))])
+def test_few_queries_against_many_keys(kernel, queries, heads):
+    mask = Mask.concat([Mask.causal(queries, 9000), Mask.causal(3, 2), Mask.full(queries, 5001)])
+    tensors, options = draw(["sink", "max_logits"] * (queries % 5 > 0), mask.shape, heads, DIMS[kernel][queries > 1])
+    check(mask, mask.to_dense(), tensors, options)
+
+
+@each_kernel
+@pytest.mark.parametrize("offset", [-300.0, -3.0, 300.0])
+def test_the_largest_logit_may_be_negative_and_come_late(kernel, offset):
+    (q, k, *rest), options = draw(["max_logits"], (2100, 2100), (8, 8), DIMS[kernel][0])
+    scale = q.shape[2] ** 0.5
+    q[..., 1:] /= 8
+    q[..., 0], k[..., 0] = 8, (offset + torch.linspace(0, 1, 2100, device="cuda")[:, None]) * scale / 8
+    results = features.run(Mask.full(2100), [q, k, *rest], options, "hopper")
+    wanted = (torch.einsum("qhd,khd->hqk", q.double(), k.double()) / scale).amax((1, 2))
+    torch.testing.assert_close(results["max_logits"].double(), wanted, rtol=1e-5, atol=1e-5)

@@ -1,0 +1,60 @@
+"""Looks in the built library for a fault of ptxas that gives wrong results: see `multiply` in csrc/common/wgmma.cuh."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from magi import core
+
+
+def written(instruction):
+    """The registers that an instruction writes, as far as they can be a product's left operand."""
+    operation, *operands = instruction.replace(",", "").split()
+    if not (operands and (first := re.fullmatch(r"R(\d+)", operands[0]))):
+        return range(0)
+    count = 4 if operation.startswith("LDSM") or ".128" in operation else 2 if re.search("64|CS2R", operation) else 1
+    return range(int(first[1]), int(first[1]) + count)
+
+
+def overwritten_operands(sass):
+    """The products whose left operand may come from shared memory on one path, and be computed on another."""
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?(.*?) ?;", sass)
+    index = {int(address, 16): at for at, (address, *_) in enumerate(code)}
+    before = [[] for _ in range(len(code) + 1)]
+    for at, (_, condition, text) in enumerate(code):
+        if text.startswith("BRA"):
+            before[index[int(text.split()[-1], 16)]].append(at)
+        if condition or "," in text or not text.startswith(("BRA", "EXIT")):
+            before[at + 1].append(at)
+    writes = [written(text) for *_, text in code]
+
+    def sources(at, register):
+        seen, todo = set(), list(before[at])
+        while todo:
+            if (at := todo.pop()) not in seen:
+                seen.add(at)
+                if register in writes[at]:
+                    yield code[at][2].startswith("LDSM")
+                if register not in writes[at] or code[at][1]:
+                    todo += before[at]
+
+    products = [(at, re.match(r"\wGMMA\S+ R\d+, R(\d+),", text)) for at, (*_, text) in enumerate(code)]
+    return [code[at][0] for at, found in products if found and len(set(sources(at, int(found[1])))) > 1]
+
+
+@pytest.mark.parametrize(("register", "wanted"), [(8, ["0010"]), (12, [])])
+def test_an_operand_that_a_loop_overwrites_is_found(register, wanted):
+    loop = "LDSM.16.M88.4 R8, [R0]", "HGMMA.64x64x16 R24, R8, gdesc[UR4]", f"F2FP R{register}, R1, R2", "@P0 BRA 0x10"
+    assert overwritten_operands("".join(f"/*{16 * at:04x}*/ {text} ;" for at, text in enumerate(loop))) == wanted
+
+
+@pytest.mark.skipif(not core.PATH.exists(), reason="the core library is not built")
+def test_no_loop_overwrites_a_fragment_that_it_holds():
+    tool = Path(pytest.importorskip("triton").knobs.nvidia.cuobjdump.path)
+    sass = subprocess.check_output([tool, "-sass", core.PATH], text=True, env=os.environ | {"PATH": str(tool.parent)})
+    kernels = [text for text in sass.split("Function : ") if "GMMA" in text]
+    assert len(kernels) >= 32
+    assert not [text.split()[0] for text in kernels if overwritten_operands(text)]
