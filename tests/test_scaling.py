@@ -36,7 +36,7 @@ def match_the_oracle(group, device):
         executor, rows = Executor(layout, group, wiring), layout.queries.indices(rank)
         q, k, v, dout = (x[rows] for x in whole)
         out, lse, exchanged = executor.forward(q, k, v, torch_backend, options)
-        gradients = executor.backward(exchanged or (q, k, v, out, lse), dout, None, torch_backend, options)
+        *gradients, _ = executor.backward(exchanged or (q, k, v, out, lse), dout, None, torch_backend, options)
         for name, result in zip(oracle.NAMES, (out, lse, *gradients), strict=True):
             torch.testing.assert_close(result, wanted[name][rows])
 

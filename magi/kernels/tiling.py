@@ -67,28 +67,22 @@ def partition(stages: Stages, tile: tuple[int, int]) -> tuple[Axis, list[Axis]]:
 
 
 def _partition(stages: Stages, tile: int) -> tuple[Axis, list[Axis]]:
+    def with_runs(starts: Integers, used: Integers) -> Integers:
+        """The planner cuts long runs in whole tiles, so under a plan a stretch of such a length starts afresh too."""
+        if len(stages.slices) == 1:
+            return starts
+        ends = np.unique(used)
+        return np.concatenate([starts, ends[:-1][np.diff(ends) % tile == 0]])
+
     q_starts, keys = [], []
     for slices, length in zip(stages.slices, stages.k_lens, strict=True):
         # A document of under half a tile does better sharing one with its neighbours.
         first_query, first_key, sizes = document_starts(slices)
         large = sizes > tile // 2
         q_starts.append(first_query[large])
-        k_starts = first_key[large]
-        if len(stages.slices) > 1:
-            k_starts = np.concatenate([k_starts, _whole_tiles(slices[:, 2:4], tile)])
-        keys.append(cut(length, tile, slices[:, 2:4], k_starts))
-    if len(stages.slices) > 1:
-        q_starts[0] = np.concatenate(
-            [q_starts[0], _whole_tiles(np.concatenate([s[:, :2] for s in stages.slices]), tile)]
-        )
-    return cut(stages.q_len, tile, np.concatenate([slices[:, :2] for slices in stages.slices]), q_starts[0]), keys
-
-
-def _whole_tiles(ranges: Integers, tile: int) -> Integers:
-    """The starts of the stretches between the ranges' ends that are a whole number of tiles long."""
-    ends = np.unique(ranges)
-    starts: Integers = ends[:-1][np.diff(ends) % tile == 0]
-    return starts
+        keys.append(cut(length, tile, slices[:, 2:4], with_runs(first_key[large], slices[:, 2:4])))
+    used = np.concatenate([slices[:, :2] for slices in stages.slices])
+    return cut(stages.q_len, tile, used, with_runs(q_starts[0], used)), keys
 
 
 def _edges(cuts: Integers, tile: int) -> Integers:

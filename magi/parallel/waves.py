@@ -29,6 +29,8 @@ class _Wave(NamedTuple):
 
 
 class Waves:
+    """One rank's head exchange, around the passes that the executor makes over its pool's tokens."""
+
     def __init__(self, layout: Layout, rank: int, make_route: MakeRoute) -> None:
         query_heads, key_heads = layout.settings.heads
         self._waves: list[_Wave] = []

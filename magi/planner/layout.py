@@ -18,6 +18,8 @@ from magi.planner.routes import Stage, rank_stages
 from magi.planner.traffic import traffic
 
 _DEFAULT_CLUSTER = Cluster()
+# A further head split is planned only if it might save this share of the time.
+LEAST_GAIN = 0.01
 
 
 class Settings(NamedTuple):
@@ -84,7 +86,7 @@ def lay_out(mask: Mask, world_size: int, settings: Settings, like: Layout | None
         rates = Rates(lanes_of(settings.heads, lanes), tokens, settings.head_dim, settings.cluster, share_node)
         # More lanes shrink the time lost to keys at best in proportion, until one pool is left and no keys move.
         least = rates.least_seconds(pairs, pools)
-        if best and least + (lost / lanes if pools > 1 else 0) >= best.seconds:
+        if best and least + (lost / lanes if pools > 1 else 0) >= (1 - LEAST_GAIN) * best.seconds:
             continue
         layout = Layout(mask, settings, placer.place(pools, node_size), lanes)
         if not best or layout.seconds < best.seconds:

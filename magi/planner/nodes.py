@@ -44,8 +44,10 @@ def deal_in_nodes(
             low, high = documents[bisect_left(documents, (start + 1,)) - 1]
             shared = high - low > max(stop - start, long) or work(stop) - work(start) > heavy
             rest = start + (stop - start) % (len(left) * tile) if shared else stop
-            dealt += [(start, rest)] * (start < rest)
-            striped += [(rest, stop)] * (rest < stop)
+            if start < rest:
+                dealt.append((start, rest))
+            if rest < stop:
+                striped.append((rest, stop))
         stripes, loads = [], [0] * len(left)
         for span in striped:
             for start, stop, rank in _stripes(*span, tile, loads):
