@@ -135,7 +135,11 @@ def _attend_by_head(
     # Samples end to end need no copy. Side by side, as more heads, they keep their positions and a plan's routes.
     as_heads = isinstance(over, Plan) or slopes is not None or options.dropout > 0
     copies = batch if as_heads else 1
-    sink = None if sinks is None else one_sink(arguments.by_head("sink", sinks, q).to(wide))
+    sink = None
+    if sinks is not None:
+        table = arguments.by_head("sink", sinks, q)
+        # Always a copy, which backward can rely on.
+        sink = sinks.to(wide, copy=True).contiguous() if sinks.ndim == 1 else one_sink(table.to(wide))
     if slopes is not None:
         if isinstance(over, Mask) and over._rearranged:
             raise ValueError("alibi_slopes needs positions, which `plan.local_mask` drops; use `plan.with_mask`")
@@ -146,7 +150,7 @@ def _attend_by_head(
     options = options._replace(
         slopes=slopes,
         seeds=torch.randint(2**32, (copies * heads, 2), device=q.device) if options.dropout else None,
-        sink=None if sink is None else sink.repeat(copies),
+        sink=sink if sink is None or copies == 1 else sink.repeat(copies),
         max_logits=q.new_full((copies * heads,), -torch.inf, dtype=wide) if maxima else None,
     )
     if batched:
@@ -157,7 +161,8 @@ def _attend_by_head(
     else:
         results = ops.attend(q, k, v, over._handle, batch // copies, backend, options)
     out, lse = _unfolded(results, batch, as_heads) if batched else results
-    return out, Stats(lse, None if options.max_logits is None else options.max_logits.view(copies, heads).amax(0))
+    largest = options.max_logits
+    return out, Stats(lse, largest if largest is None or copies == 1 else largest.view(copies, heads).amax(0))
 
 
 def _unfolded(results: Pair, batch: int, as_heads: bool) -> list[Tensor]:

@@ -137,7 +137,6 @@ __global__ __launch_bounds__(kThreads, 1) void backward(const __grid_constant__ 
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) prefetch_maps(arguments.q, arguments.k, arguments.v, arguments.dout);
   __syncthreads();
-  await_earlier_kernels();
 
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp >= 4) {

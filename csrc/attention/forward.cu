@@ -7,12 +7,12 @@ namespace magi {
 namespace {
 
 MAGI_DEVICE void raise_max_logit(const ForwardArguments& arguments, const Band& band, const Softmax& softmax) {
-  float peak = fmaxf(band.has(0) ? softmax.peak(0) : -INFINITY, band.has(1) ? softmax.peak(1) : -INFINITY);
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, distance));
+  const float peak = fmaxf(band.has(0) ? softmax.peak(0) : -INFINITY, band.has(1) ? softmax.peak(1) : -INFINITY);
 
   // The bits of floats order as signed integers above 0, and against the order of unsigned ones below.
-  const int bits = __float_as_int(peak * arguments.scales.log2 * CUDART_LN2_F);
+  const unsigned own = __float_as_uint(peak * arguments.scales.log2 * CUDART_LN2_F);
+  const int highest = __reduce_max_sync(kAllLanes, int(own)), nearest_zero = __reduce_min_sync(kAllLanes, own);
+  const int bits = highest >= 0 ? highest : nearest_zero;
   float* const largest = arguments.max_logits + band.span.head;
   if (lane() == 0 && bits >= 0) atomicMax(reinterpret_cast<int*>(largest), bits);
   if (lane() == 0 && bits < 0) atomicMin(reinterpret_cast<unsigned*>(largest), bits);
@@ -34,15 +34,11 @@ MAGI_DEVICE void write_result(const ForwardArguments& arguments, Shared<V>& shar
   float factor[2], earlier_factor[2], lse[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float2 own = softmax.finish(row);
+    const float2 own = softmax.finish(row, share.sink);
     lse[row] = own.x, factor[row] = own.y;
     if (flags & kResume) {
       const Merge merge(lse[row], row ? state_lse.y : state_lse.x);
       lse[row] = merge.lse, factor[row] *= merge.first, earlier_factor[row] = merge.second;
-    }
-    if (flags & kFinal) {
-      const float kept = band.join_sink(arguments.results, lse[row]);
-      factor[row] *= kept, earlier_factor[row] *= kept;
     }
   }
 #pragma unroll
@@ -74,6 +70,8 @@ template <typename V>
 struct Consumer {
   // The columns of Q that stay in registers. If they are all, the next job's load while this one runs.
   static constexpr int kHeld = V::kKeyDim == 256 ? 16 : V::kKeyDim == 192 ? 96 : V::kKeyDim;
+  // Whether the warpgroups issue their products strictly by turns. At dim 64 they would wait for each other's softmax.
+  static constexpr bool kTakesTurns = V::kKeyDim > 64;
 
   const ForwardArguments& arguments;
   Shared<V>& shared;
@@ -110,6 +108,7 @@ struct Consumer {
   // kFirst: this is a job's first key tile.
   template <bool kFirst>
   MAGI_DEVICE void step() {
+    if (kTakesTurns) await_turn(1 + warp);
     const int key_slot = ring.advance().slot;
     const KeyTile tile = shared.key_tiles[key_slot];
     float scores[V::kKeys / 2];
@@ -119,6 +118,7 @@ struct Consumer {
     uint2 visible;
     if (pattern >= 0) visible = __ldg(&arguments.schedule.patterns[pattern].threads[warp * 32 + lane()]);
     const int value_slot = start_values();
+    if (kTakesTurns) pass_turn(1 + (warp ^ 4));
 
     wait_for<1>(scores);
     release(key_slot);
@@ -150,6 +150,7 @@ struct Consumer {
   MAGI_DEVICE void run() {
     if (!begin(0)) return;
     shared.full[0].wait(0);
+    if (kTakesTurns && warp >= 4) pass_turn(1 + (warp ^ 4));
     unsigned count = 0;
     do {
       const Softmax ended = softmax;
@@ -161,6 +162,7 @@ struct Consumer {
 #pragma unroll 1
       while (--steps) step<false>();
     } while (begin(++count));
+    if (kTakesTurns && warp < 4) await_turn(1 + warp);
 
     start_values();
     wait_for<0>(out);
@@ -176,7 +178,6 @@ __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ F
   if (threadIdx.x == 0) shared.init(arguments.cluster);
   if (threadIdx.x == 32) prefetch_maps(arguments.q, arguments.k, arguments.v, arguments.out);
   paired ? cluster_sync() : __syncthreads();
-  await_earlier_kernels();
 
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp < 4) {

@@ -15,6 +15,7 @@ struct alignas(16) Share {
   Band band;
   float4* place;
   int flags;  // Negative if the warp has no rows.
+  float sink;
 };
 
 struct Task {
@@ -86,8 +87,9 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
     const int warp = lane() % kConsumerWarps;
     const Band band = Band::of(arguments.packing, Pack::at(arguments.packing, pack), item.start, item.rows, warp);
     float4* const place = place_at(arguments.results, V::kValueDim, pack, item.tile);
+    const float sink = item.flags & kFinal ? band.sink(arguments.results) : -INFINITY;
     Task& task = shared.tasks[count % kJobsAhead];
-    if (lane() == warp) task.shares[warp] = {band, place, band.empty() ? -1 : item.flags};
+    if (lane() == warp) task.shares[warp] = {band, place, band.empty() ? -1 : item.flags, sink};
     // Rows that see nothing take one step over no keys, so the consumers need no special case.
     if (lane() == 0) {
       task.first_run = item.steps ? item.first_run : -1, task.skip = item.skip;

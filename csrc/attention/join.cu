@@ -37,9 +37,9 @@ __global__ __launch_bounds__(kConsumers) void join(const Joint* joints, int coun
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float factor = band.join_sink(results, lse[half]);
+    add(half, band.sink(results), 0, 0);
     const int64_t at = band.token(half) * out.row_stride + band.span.head * out.head_stride + chunk * 8;
-    const uint32_t pair = magi::pack(out.type, sums[half].x * factor, sums[half].y * factor);
+    const uint32_t pair = magi::pack(out.type, sums[half].x, sums[half].y);
     if (band.has(half)) static_cast<uint32_t*>(out.data)[at / 2 + lane() % 4] = pair;
   }
   if (chunk == 0) band.store_lse(packing, results, lse);

@@ -31,12 +31,8 @@ struct Band {
   MAGI_DEVICE bool has(int half) const { return row + lane() / 4 + 8 * half < span.rows; }
   MAGI_DEVICE int64_t token(int half) const { return span.start + row + lane() / 4 + 8 * half; }
 
-  // Joins the sink to a row's final lse. Returns the factor on its output.
-  MAGI_DEVICE float join_sink(const Results& results, float& lse) const {
-    if (!results.sink) return 1;
-    const Merge merge(lse, __ldg(results.sink + span.head));
-    lse = merge.lse;
-    return merge.first;
+  MAGI_DEVICE float sink(const Results& results) const {
+    return results.sink && !empty() ? __ldg(results.sink + span.head) : -INFINITY;
   }
 
   MAGI_DEVICE void store_lse(const Packing& packing, const Results& results, const float (&lse)[2]) const {

@@ -58,13 +58,10 @@ void launch_persistent(void (*kernel)(Arguments), Arguments arguments, int clust
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
         "size shared memory");
   const auto start = [&](int takers, cudaStream_t stream) {
-    // Alone, it sets itself up while the kernel before it ends: see await_earlier_kernels.
-    cudaLaunchAttribute attributes[] = {
-        {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-         .val = {.programmaticStreamSerializationAllowed = early == schedule.takers}},
-        {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {unsigned(cluster), 1, 1}}}};
-    const cudaLaunchConfig_t config{dim3(takers * cluster), dim3(kThreads), sizeof(Shared), stream, attributes,
-                                    cluster > 1 ? 2u : 1u};
+    cudaLaunchAttribute shape{.id = cudaLaunchAttributeClusterDimension,
+                              .val = {.clusterDim = {unsigned(cluster), 1, 1}}};
+    const cudaLaunchConfig_t config{
+        dim3(takers * cluster), dim3(kThreads), sizeof(Shared), stream, &shape, cluster > 1};
     check(cudaLaunchKernelEx(&config, kernel, arguments), "launch attention");
   };
   if (early == schedule.takers) return start(early, launch.stream);

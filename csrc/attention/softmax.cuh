@@ -76,11 +76,13 @@ struct Softmax {
     }
   }
 
-  // A row's lse, in natural units, and the factor that normalises its output: -inf and 0 if it saw no key.
-  MAGI_DEVICE float2 finish(int row) const {
-    float total = sum[row] + __shfl_xor_sync(kAllLanes, sum[row], 1);
-    total += __shfl_xor_sync(kAllLanes, total, 2);
-    return {(shift[row] + __log2f(total)) * CUDART_LN2_F, total == 0 ? 0 : __fdividef(1, total)};
+  // A row's lse with its sink, in natural units, and the factor that normalises its output: 0 if it saw no key.
+  MAGI_DEVICE float2 finish(int row, float sink) const {
+    const float base = fmaxf(shift[row], sink * CUDART_L2E_F), kept = fast_exp2(shift[row] - base);
+    float own = sum[row] + __shfl_xor_sync(kAllLanes, sum[row], 1);
+    own += __shfl_xor_sync(kAllLanes, own, 2);
+    const float total = fmaf(own, kept, fast_exp2(__fmul_rn(sink, CUDART_L2E_F) - base));
+    return own == 0 ? float2{sink, 0} : float2{(base + __log2f(total)) * CUDART_LN2_F, __fdividef(kept, total)};
   }
 };
 

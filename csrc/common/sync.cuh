@@ -42,10 +42,9 @@ MAGI_DEVICE int cluster_rank() {
 // Waits for the threads of the cluster that have not exited.
 MAGI_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// A kernel that may start early calls this before it touches global memory. The next may then start early too.
-MAGI_DEVICE void await_earlier_kernels() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
+// Two warps that take turns. Each has a named barrier, from 1 on, at which it waits for the other's word.
+MAGI_DEVICE void await_turn(int own) { asm volatile("bar.sync %0, 64;" ::"r"(own) : "memory"); }
+MAGI_DEVICE void pass_turn(int other) { asm volatile("bar.arrive %0, 64;" ::"r"(other) : "memory"); }
 
 // The same place in the shared memory of the cluster's block `rank`.
 MAGI_DEVICE uint32_t address_in(int rank, const void* pointer) {

@@ -44,8 +44,6 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
 
 def one_sink(sinks: Tensor) -> Tensor:
     """The sink, [heads], that weighs as much as all of [n, heads]. Absent ones get a gradient of 0."""
-    if len(sinks) == 1:
-        return sinks[0]
     absent = sinks.isneginf().all(0)
     return sinks.masked_fill(absent, 0).logsumexp(0).masked_fill(absent, -torch.inf)
 

@@ -43,13 +43,15 @@ def pack_size(stages: Stages, shape: Shape, group: int) -> int:
     """How many heads of a group share a forward tile. The more, the fewer tokens it needs to be full."""
     if group == 1:
         return 1
+    # A stage's mask cuts across the tiles. With pairs of blocks kept, fewer tokens then waste less at no cost.
+    least = 1 if len(stages.slices) == 1 or group % 4 else 2 if group % 8 else 4
     rows = np.diff(partition(stages, (FORWARD_QUERIES, shape.keys))[0].edges)
 
     def cost(size: int) -> float:
         packs, tiles = -(-group // size), int(((rows * size + FORWARD_QUERIES - 1) // FORWARD_QUERIES).sum())
         return packs * tiles * PACK_COSTS[size] * (UNPAIRED_COST if packs % 2 else 1)
 
-    return min(PACK_COSTS, key=cost)
+    return min((size for size in PACK_COSTS if size >= least), key=cost)
 
 
 def share_forward(work: Work, shape: Shape, packs: int, k_heads: int) -> ForwardSharing:
@@ -66,25 +68,28 @@ def share_backward(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool
     if total == 0:
         return BackwardSharing(1, DOWN, False, 1)
 
-    # A section is as small as it can be, for L2, while it outlasts its longest job. A stage's few, uneven key tiles
-    # need large sections, in which jobs drift further.
+    # A section is as small as it can be, for L2, while it outlasts its longest job.
     section = -(-ranked[0] * sms // total)
-    head_cost = HEAD_COST * (section if wide else 1)
 
     def duration(splits: int) -> float:
         units, job_heads, load = k_heads * splits, group // splits, total * heads / sms
         waves = -(-len(ranked) * units // sms)
         # Of the longest n * sms + 1 jobs, some multiprocessor gets n + 1.
         crowded = max((n + 1) * ranked[n * sms // units] for n in (0, waves // 2, waves - 1)) * job_heads
-        steps: float = max(crowded, load) * (1 + head_cost * job_heads) + waves * JOB_COST
-        return steps if splits == 1 else steps + SPLIT_COST * load + int(work.outer_edges[-1]) * k_heads / ROWS_A_STEP
+        steps: float = max(crowded, load) * (1 + HEAD_COST * job_heads) + waves * JOB_COST
+        return (
+            steps
+            if splits == 1 or wide
+            else steps + SPLIT_COST * load + int(work.outer_edges[-1]) * k_heads / ROWS_A_STEP
+        )
 
     splits = min((n for n in range(1, group + 1) if group % n == 0 and group <= n * MOST_HEADS), key=duration)
     if 2 * ranked[-1] >= ranked[0]:  # Jobs of like lengths may start in any order.
         section = 1
-    return BackwardSharing(
-        splits, IN_WAVES if work.nested else DOWN, work.nested, even_section(k_heads * splits, section)
-    )
+    units = k_heads * splits
+    if wide:  # A stage is short, so even a slightly smaller last section shows.
+        section = next(size for size in range(min(units, section), units + 1) if units % size == 0)
+    return BackwardSharing(splits, IN_WAVES if work.nested else DOWN, work.nested, even_section(units, section))
 
 
 def even_section(units: int, wanted: int) -> int:
