@@ -58,7 +58,8 @@ def repeat(runs, over, tensors, options):
     call = functools.partial(run, over, tensors, options | {"deterministic": True}, "auto")
     first = call()
     for _ in range(runs - 1):
-        assert not [name for name, x in call().items() if not torch.equal(x, first[name])]
+        gaps = {name: (x - first[name]).abs().max() for name, x in call().items() if not torch.equal(x, first[name])}
+        assert not gaps, f"a later run differs from the first by {gaps}"
     return first
 
 

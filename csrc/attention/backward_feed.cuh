@@ -157,7 +157,7 @@ MAGI_DEVICE void claim_dq(const BackwardArguments& arguments, Shared& shared) {
 }
 
 // One thread for each consumer warpgroup, whose dq is one half of a tile of the sums, in fragment order.
-// `Shared::add_dq` has that added once the half is ready for it. If `ordered`, it returns when L2 holds the result.
+// `Shared::add_dq` has that added once the half is ready for it. If `ordered`, the adds have ended on return.
 template <typename Shared>
 MAGI_DEVICE void pass_dq(const BackwardArguments& arguments, Shared& shared, int half) {
   for (Cursor<kStepsKept> steps;;) {
@@ -170,7 +170,8 @@ MAGI_DEVICE void pass_dq(const BackwardArguments& arguments, Shared& shared, int
       continue;
     const int64_t place = 2 * step.query_tile + half;
     shared.add_dq(arguments.dq_sums + place * (Shared::kTileFloats / 2), half, at % 2, arguments.schedule.ordered);
-    if (arguments.schedule.ordered) Flag(arguments.dq_turns[place]).store(step.own + 1, cuda::memory_order_relaxed);
+    // Ended adds are visible only to this thread. The release orders them before the next job's.
+    if (arguments.schedule.ordered) Flag(arguments.dq_turns[place]).store(step.own + 1, cuda::memory_order_release);
   }
 }
 

@@ -24,7 +24,7 @@ struct Staged : Feed<V, V::kKeyDim == 64 ? 4 : 3> {
     add_floats(sums, &staging[4 * half], 4 * sizeof(Staging));
     wait_for_store_reads();
     this->dq_free[half].arrive();
-    if (ordered) wait_for_stores();
+    if (ordered) wait_for_stores(), fence_async_global();
   }
 };
 

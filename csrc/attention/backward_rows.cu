@@ -91,11 +91,12 @@ __global__ void finish(RowArguments arguments, Rows dq, float scale) {
   if (token + 8 < stop) *chunk_of(dq, token + 8, head, chunk) = {lower[0], lower[1], lower[2], lower[3]};
 }
 
-__global__ void round_all(const float4* wide, uint2* narrow, Half type, int64_t count) {
+__global__ void round_pair(const float4* wide, uint2* dk, uint2* dv, Half type, int64_t dk_count, int64_t count) {
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= count) return;
   const float4 values = wide[index];
-  narrow[index] = {pack(type, values.x, values.y), pack(type, values.z, values.w)};
+  (index < dk_count ? dk[index] : dv[index - dk_count]) = {pack(type, values.x, values.y),
+                                                           pack(type, values.z, values.w)};
 }
 
 }  // namespace
@@ -112,10 +113,12 @@ void launch_finish_backward(const RowArguments& arguments, Rows dq, float scale,
   check(cudaGetLastError(), "launch the pass after backward");
 }
 
-void launch_round(const float* wide, void* narrow, Half type, int64_t count, cudaStream_t stream) {
-  round_all<<<(count / 4 + kThreads - 1) / kThreads, kThreads, 0, stream>>>(
-      reinterpret_cast<const float4*>(wide), static_cast<uint2*>(narrow), type, count / 4);
-  check(cudaGetLastError(), "launch the rounding of dk or dv");
+void launch_round(const float* wide, Rows dk, Rows dv, int64_t keys, cudaStream_t stream) {
+  const int64_t dk_count = keys * dk.heads * dk.columns / 4, count = dk_count + keys * dv.heads * dv.columns / 4;
+  round_pair<<<(count + kThreads - 1) / kThreads, kThreads, 0, stream>>>(
+      reinterpret_cast<const float4*>(wide), static_cast<uint2*>(dk.data), static_cast<uint2*>(dv.data), dk.type,
+      dk_count, count);
+  check(cudaGetLastError(), "launch the rounding of dk and dv");
 }
 
 }  // namespace magi

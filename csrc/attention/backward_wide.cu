@@ -10,10 +10,9 @@ struct Direct : Feed<V, 2> {
   Tile<16, 64> staging[kConsumerWarps];
 
   // Lets the warpgroup add, and waits until it has.
-  MAGI_DEVICE void add_dq(float*, int half, int parity, bool ordered) {
+  MAGI_DEVICE void add_dq(float*, int half, int parity, bool) {
     this->dq_free[half].arrive();
     this->dq_full[half].wait(parity);
-    if (ordered) cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_device);
   }
 };
 

@@ -172,9 +172,7 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor 
   arguments.schedule.ordered = dq_turns;
   const auto launch = parts.key_dim > 128 ? launch_wide_backward : launch_narrow_backward;
   launch(arguments, place.launch({type, parts.key_dim, softcap > 0}, spare_sms, late_stream));
-  if (!sums.has_value()) return;
-  launch_round(wide_dk, data<void>(dk), type, dk.numel(), place.stream);
-  launch_round(wide_dv, data<void>(dv), type, dv.numel(), place.stream);
+  if (sums.has_value()) launch_round(wide_dk, rows(dk), rows(dv), dk.size(0), place.stream);
 }
 
 // A contiguous array on the host.

@@ -123,15 +123,23 @@ struct Consumer {
     wait_for<1>(scores);
     release(key_slot);
     if (kHeld < V::kKeyDim && steps == 1 && elect()) shared.q_free.arrive();
-    if (V::kCapped) cap(scores, arguments.scales.inner);
+
+    // Both branches have the cap, so that the maxima of a full tile are taken under its slow tanh.
+    if (kFirst) softmax = {};
+    bool moved = kFirst;
     if (pattern >= 0 || keys < V::kKeys) {
       if (pattern < 0) visible.x = visible.y = columns_below(keys);
+      if (V::kCapped) cap(scores, arguments.scales.inner);
       hide(scores, visible);
+      if (V::kCapped && !kFirst) moved = !softmax.fits(scores);
+    } else if (V::kCapped) {
+      pin(scores);
+      cap(scores, arguments.scales.inner);
+      if (!kFirst) moved = !softmax.fits(scores);
+      pin(scores);
     }
-
+    if (!V::kCapped && !kFirst) moved = !softmax.fits(scores);
     float factor[2];
-    if (kFirst) softmax = {};
-    const bool moved = kFirst || !softmax.fits(scores);
     if (moved) softmax.follow(scores, arguments.scales.log2, arguments.slack, factor);
 
     // The next step's keys: here the barrier's latency passes while P V runs.

@@ -134,7 +134,7 @@ void launch_prepare_backward(const RowArguments& arguments, Rows out, Rows dout,
                              SinkArguments sinks, cudaStream_t stream);
 void launch_finish_backward(const RowArguments& arguments, Rows dq, float scale, cudaStream_t stream);
 
-// Rounds `count` floats, a multiple of 4.
-void launch_round(const float* wide, void* narrow, Half type, int64_t count, cudaStream_t stream);
+// `wide` holds dk and then dv, which are contiguous.
+void launch_round(const float* wide, Rows dk, Rows dv, int64_t keys, cudaStream_t stream);
 
 }  // namespace magi

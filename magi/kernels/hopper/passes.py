@@ -58,8 +58,8 @@ class Backward:
     def __init__(
         self, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, stages: Stages, options: Options
     ) -> None:
-        self.size, self.options = q.shape, options
-        shape = cast("Shape", shape_for(self.size[2], out.shape[2]))
+        self.size, self.v_dim, self.options = q.shape, out.shape[2], options
+        shape = cast("Shape", shape_for(self.size[2], self.v_dim))
         self.program, self.counter = program(BackwardProgram, stages, q, shape, options.deterministic)
         self.q, self.dout = readable(q, self.program.query_holes), readable(dout, self.program.query_holes)
         # For a head's query tile: the fp32 dq, two statistics a row, and a claim.
@@ -74,8 +74,8 @@ class Backward:
         tables, holes, work = self.program.stages[stage]
         (keys, k_heads, dim), heads, options = k.shape, self.size[1], self.options
         sharing = self.program.sharing(stage, heads, k_heads, into is not None)
-        dk, dv = into or (k.new_empty(keys, k_heads, dim), k.new_empty(keys, k_heads, v.shape[2]))
-        sums = self.scratch.new_empty(dk.numel() + dv.numel()) if sharing.splits > 1 and not into else None
+        dk, dv = into or (k.new_empty(keys, k_heads, dim), k.new_empty(keys, k_heads, self.v_dim))
+        sums = self.scratch.new_empty(keys * k_heads * (dim + self.v_dim)) if sharing.splits > 1 and not into else None
         turns = None
         if options.deterministic:
             turns = self.counter.new_empty(2 * heads * self.program.query_tiles + WARPS * k_heads * len(work.items))
