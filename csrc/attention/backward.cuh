@@ -108,6 +108,19 @@ struct Worker {
         "r"(split + 1), "l"(arguments.key_turns)
         : "memory");
   }
+
+  // For a warp that holds dk and dv of its own 16 keys.
+  MAGI_DEVICE void write_both(const KeyTask& task, const auto& dk, const auto& dv, auto& staging) const {
+    if (arguments.wide_dk) {
+      in_turn(task, [&] {
+        write_wide(arguments.wide_dv, arguments.value_dim, task.span, dv);
+        write_wide(arguments.wide_dk, arguments.key_dim, task.span, dk);
+      });
+    } else {
+      store_rounded(V::kType, arguments.dv, task.span, warp * 16, dv, staging);
+      store_rounded(V::kType, arguments.dk, task.span, warp * 16, dk, staging);
+    }
+  }
 };
 
 // A consumer has `work(steps)`, which sums a job's dk and dv from zero, and `write_results(task)`.
@@ -123,8 +136,7 @@ MAGI_DEVICE void consume(Consumer consumer) {
     consumer.work(steps);
 
     const KeyTask task = listed;
-    __syncwarp();
-    if (elect()) shared.keys_free.arrive();
+    shared.keys_free.arrive_as_warp();
     consumer.write_results(task);
     __syncwarp();
   }

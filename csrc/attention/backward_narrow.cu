@@ -73,8 +73,7 @@ struct Narrow : Worker<V, Staged<V>> {
 #pragma unroll
     for (int i = 0; i < kDim / 4; i += 4)
       shared.staging[warp].dq[i / 4][own_lane] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
-    __syncwarp();
-    if (elect()) shared.dq_full[warp / 4].arrive();
+    shared.dq_full[warp / 4].arrive_as_warp();
   }
 
   // A step's first half: from its scores, which are under way, to dv and the scores' gradient.
@@ -122,8 +121,7 @@ struct Narrow : Worker<V, Staged<V>> {
     if (!kFencesLate) fence_async();
     wait_for<1>(dq);
     if (kFencesLate) fence_async();
-    __syncwarp();
-    if (elect()) shared.stepped.arrive();
+    shared.stepped.arrive_as_warp();
     if (!first) {
       dq_free.wait_unless(freed, step & 1);
       stage_dq(dq);
@@ -169,15 +167,7 @@ struct Narrow : Worker<V, Staged<V>> {
 #pragma unroll
     for (float& value : dk) value *= arguments.scale;
     shared.dq_free[warp / 4].wait(~step & 1);
-    if (arguments.wide_dk) {
-      this->in_turn(task, [&] {
-        this->write_wide(arguments.wide_dv, arguments.value_dim, task.span, dv);
-        this->write_wide(arguments.wide_dk, arguments.key_dim, task.span, dk);
-      });
-    } else {
-      store_rounded(V::kType, arguments.dv, task.span, warp * 16, dv, shared.staging[warp].rounded);
-      store_rounded(V::kType, arguments.dk, task.span, warp * 16, dk, shared.staging[warp].rounded);
-    }
+    this->write_both(task, dk, dv, shared.staging[warp].rounded);
   }
 };
 

@@ -22,7 +22,7 @@ struct Wide : Worker<V, Direct<V>> {
   using Base = Worker<V, Direct<V>>;
   using Base::arguments, Base::shared, Base::warp, Base::own_lane, Base::ring, Base::step;
 
-  // Turns scores, which are under way, into weights and their derivatives.
+  // Turns scores into weights and their derivatives.
   MAGI_DEVICE void weigh(float (&scores)[kScores], int pattern, uint2 visible, uint32_t (&weights)[kScores / 2],
                          uint32_t (&slopes)[kScores / 2]) const {
     float lse[kScores];
@@ -62,11 +62,6 @@ struct Wide : Worker<V, Direct<V>> {
                    : "memory");
     }
   }
-
-  MAGI_DEVICE static void arrive(Barrier& barrier) {
-    __syncwarp();
-    if (elect()) barrier.arrive();
-  }
 };
 
 // Key dim 192: each warpgroup has 64 keys, with their dk and dv.
@@ -91,7 +86,7 @@ struct ByKeys : Wide<V> {
     float4* const sums = this->await_sums();
     this->add(sums + (warp < 4 ? 0 : 4 * 32), dq.outer);
     this->add(sums + (warp < 4 ? 8 * 32 : 0), dq.middle);
-    this->arrive(shared.dq_full[warp / 4]);
+    shared.dq_full[warp / 4].arrive_as_warp();
   }
 
   MAGI_DEVICE void take_step(bool first) {
@@ -128,7 +123,7 @@ struct ByKeys : Wide<V> {
     fence_async();
     this->release(ring.advance().slot);
     wait_for<0>(dq.outer, dq.middle);
-    this->arrive(shared.stepped);
+    shared.stepped.arrive_as_warp();
     if (!first) add_dq(dq);
     ++step;
   }
@@ -150,15 +145,7 @@ struct ByKeys : Wide<V> {
   MAGI_DEVICE void write_results(const KeyTask& task) {
 #pragma unroll
     for (float& value : dk) value *= arguments.scale;
-    if (arguments.wide_dk) {
-      this->in_turn(task, [&] {
-        this->write_wide(arguments.wide_dv, arguments.value_dim, task.span, dv);
-        this->write_wide(arguments.wide_dk, arguments.key_dim, task.span, dk);
-      });
-    } else {
-      store_rounded(V::kType, arguments.dv, task.span, warp * 16, dv, shared.staging[warp]);
-      store_rounded(V::kType, arguments.dk, task.span, warp * 16, dk, shared.staging[warp]);
-    }
+    this->write_both(task, dk, dv, shared.staging[warp]);
   }
 };
 
@@ -173,7 +160,7 @@ struct ByRoles : Wide<V> {
 
   MAGI_DEVICE void add_dq(const float (&dq)[V::kKeyDim / 4]) const {
     this->add(this->await_sums(), dq);
-    this->arrive(shared.dq_full[warp / 4]);
+    shared.dq_full[warp / 4].arrive_as_warp();
   }
 
   MAGI_DEVICE void take_step(bool first) {
@@ -194,7 +181,7 @@ struct ByRoles : Wide<V> {
       this->weigh(scores, pattern, visible, left, slopes);
       shared.stepped.wait(~step & 1);
       write_fragment(passed, this->key_row(), slopes, own_lane);
-      this->arrive(shared.weighed);
+      shared.weighed.arrive_as_warp();
     } else {
       float delta[kScores];
       this->read_columns(delta, shared.statistics[slot].delta);
@@ -213,7 +200,7 @@ struct ByRoles : Wide<V> {
     wait_for<1>(gradient);
     this->release(ring.advance().slot);
     wait_for<0>(dq);
-    this->arrive(shared.stepped);
+    shared.stepped.arrive_as_warp();
     if (!first) add_dq(dq);
     ++step;
   }

@@ -71,6 +71,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // One arrival for a converged warp, after what all its lanes have done.
+  MAGI_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (elect()) arrive();
+  }
+
   MAGI_DEVICE void arrive_in(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this)) : "memory");
   }
