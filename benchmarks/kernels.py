@@ -40,6 +40,7 @@ def parse(masks: list[str]) -> argparse.Namespace:
     add("--dtype", choices=("bfloat16", "float16"), default="bfloat16", help="(bfloat16)")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--options", nargs="+", choices=options.NAMES, help="time these beside the plain call, and no peers")
+    instead("--quantize", action="store_true", help="time forward in 8 bits beside the plain one")
     instead("--decode", action="store_true", help=f"time one query against {options.DECODE_KEYS} keys, or --tokens")
     add("--rounds", type=positive, default=9, help="rounds of about 80 ms for each figure (9)")
     add("--tokens", type=positive, help=f"draw new masks of this length, causal-4k of an eighth of it ({TOKENS})")
@@ -51,8 +52,8 @@ def parse(masks: list[str]) -> argparse.Namespace:
         parser.error(f"--heads is {args.heads[0]} {args.heads[1]}, but Q must be a multiple of K")
     if args.seed is not None and args.seed < 0:
         parser.error(f"--seed is {args.seed}, but must be at least 0")
-    if args.json and (args.options or args.decode):
-        parser.error("--json holds readings beside peers, so it does not go with --options or --decode")
+    if args.json and (args.options or args.quantize or args.decode):
+        parser.error("--json holds readings beside peers, so it does not go with --options, --quantize or --decode")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json is {args.json}, but its folder does not exist")
     if not torch.cuda.is_available():
@@ -86,6 +87,8 @@ def main() -> None:
     chosen = {mask: workloads[mask].redraw(tokens, seed) if redrawn else workloads[mask] for mask in args.masks}
     if args.options:
         time_options(chosen, args)
+    elif args.quantize:
+        time_quantized(chosen, args)
     else:
         time_peers(chosen, args, setting, published=(args.heads, args.dims) == (HEADS, DIMS) and not redrawn)
 
@@ -97,6 +100,14 @@ def time_options(workloads: dict[str, Workload], args: argparse.Namespace) -> No
         for mask, workload in workloads.items()
     }
     print(report.table({name: {mask: row[name] for mask, row in speeds.items()} for name in args.options}, workloads))
+
+
+def time_quantized(workloads: dict[str, Workload], args: argparse.Namespace) -> None:
+    print("Forward, in TOP/s with the quantisation included, and over the plain call.\n")
+    print(report.line("mask", [name or args.dtype for name in options.FORMATS]))
+    for mask, workload in workloads.items():
+        plain, *rates = options.quantized(workload.mask(), inputs(workload.tokens, args), args.backend, args.rounds)
+        print(report.line(mask, [f"{plain:.0f}", *(f"{rate:.0f} ({rate / plain:.2f})" for rate in rates)]), flush=True)
 
 
 def time_peers(

@@ -1,4 +1,4 @@
-"""For kernels.py: what attention's options cost, and how fast one query reads many keys."""
+"""For kernels.py: what attention's options cost, what 8 bits gain, and how fast one query reads many keys."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +11,7 @@ import magi
 from magi.cli import timing
 
 NAMES = ("deterministic", "sink", "max_logits", "lse", "softcap")
+FORMATS = (None, "int8", "fp8")
 DECODE_KEYS = 2**17
 
 
@@ -49,6 +50,17 @@ def speeds(
         for step in ("forward", "backward")
     ]
     return {name: [step["plain"] / step[name] for step in seconds] for name in names}
+
+
+def quantized(mask: magi.Mask, data: list[Tensor], backend: str, rounds: int) -> list[float]:
+    """Forward's TOP/s, quantisation included, for each of FORMATS."""
+    q, k, v, _ = data
+
+    def forward(quantize: str | None) -> tuple[Tensor]:
+        return (magi.attention(q, k, v, mask, backend=backend, quantize=quantize),)
+
+    seconds = timing.median_seconds({name: partial(forward, name) for name in FORMATS}, rounds)
+    return [4 * mask.area * q.shape[1] * q.shape[2] / seconds[name] / 1e12 for name in FORMATS]
 
 
 def decode(data: list[Tensor], backend: str, rounds: int) -> tuple[float, float]:

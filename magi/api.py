@@ -33,6 +33,7 @@ class _Keywords(TypedDict, total=False):
     alibi_slopes: Tensor | None
     dropout: float
     deterministic: bool | None
+    quantize: str | None
     backend: str
 
 
@@ -60,6 +61,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     deterministic: bool | None = None,
+    quantize: str | None = None,
     stats: Collection[str] = (),
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Stats]:
@@ -79,6 +81,7 @@ def attention(
             the whole sequence and with the last query at the last key.
         dropout: The share of the weights to drop, drawn from the generator of q's device; under a plan, rank 0's.
         deterministic: Whether gradients must have the same bits on every run. `None` follows torch's setting.
+        quantize: "int8" or "fp8" runs the products in 8 bits: faster, not exact, and forward only.
         stats: Any of "lse" and "max_logits", to get them too.
         backend: "hopper", "triton", "torch", or "auto" for the fastest that can serve the call.
 
@@ -95,6 +98,10 @@ def attention(
         deterministic = torch.are_deterministic_algorithms_enabled()
     elif not isinstance(deterministic, bool):
         raise TypeError(f"deterministic is {deterministic!r}; it must be True, False or None")
+    if quantize is not None:
+        arguments.check_quantize(
+            quantize, (q, k, v, sink), softcap=softcap, alibi_slopes=alibi_slopes, dropout=dropout or None
+        )
     names = () if stats == () else arguments.stat_names(stats)
     if backend not in select.NAMES:
         raise ValueError(f"backend is {backend!r}; it must be one of {select.NAMES}")
@@ -109,7 +116,7 @@ def attention(
     else:
         raise TypeError(f"mask_or_plan is a {type(mask_or_plan).__name__}; it must be a magi.Mask or a magi.Plan")
 
-    options, maxima = Options(scale, softcap, dropout, deterministic), "max_logits" in names
+    options, maxima = Options(scale, softcap, dropout, deterministic, quantize), "max_logits" in names
     if batch is None and sink is None and alibi_slopes is None and not (dropout or maxima):
         out, lse = attend(q, k, v, mask_or_plan._handle, 1, backend, options)
         return (out, Stats(lse)) if len(names) else out

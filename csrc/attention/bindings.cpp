@@ -1,69 +1,32 @@
 // What Python calls. magi/kernels/hopper has checked the tensors and allocated the results.
 #include <tvm/ffi/container/array.h>
-#include <tvm/ffi/container/tensor.h>
-#include <tvm/ffi/extra/c_env_api.h>
-#include <tvm/ffi/function.h>
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 #include <numbers>
 
-#include "attention/launch.h"
 #include "attention/scheduler.h"
-#include "common/error.h"
+#include "attention/tensors.h"
 
 namespace magi {
 namespace {
-
-using Tensor = tvm::ffi::TensorView;
-using MaybeTensor = tvm::ffi::Optional<Tensor>;
-
-template <typename T>
-T* data(Tensor tensor) {
-  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
-}
-
-template <typename T>
-T* data(const MaybeTensor& tensor) {
-  return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
-}
-
-// A dimension of one entry may report any stride.
-Rows rows(Tensor tensor) {
-  const auto stride = [&](int dimension) {
-    return tensor.size(dimension) > 1 ? tensor.stride(dimension) : tensor.size(2);
-  };
-  const Half type = tensor.dtype().code == kDLBfloat ? kBf16 : kFp16;
-  return {data<void>(tensor), tensor.size(1), tensor.size(2), stride(0), stride(1), type};
-}
 
 // A softcap of 0 is none.
 Scales scales(double scale, double softcap) {
   return {float(softcap ? scale / softcap : 0), float((softcap ? softcap : scale) * std::numbers::log2e)};
 }
 
-// The device of a tensor, made current, and the caller's stream on it.
-struct Place {
-  explicit Place(Tensor tensor)
-      : device(tensor.device().device_id),
-        scope(device),
-        stream(static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device))) {}
-
-  Launch launch(Kind kind, int spare_sms, int64_t late_stream) const {
-    int count;
-    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "count the multiprocessors");
-    return {kind, stream, reinterpret_cast<cudaStream_t>(late_stream), count, spare_sms};
-  }
-
-  void zero(void* words, int64_t count) const {
-    check(cudaMemsetAsync(words, 0, count * sizeof(float), stream), "zero some sums");
-  }
-
-  int device;
-  DeviceScope scope;
-  cudaStream_t stream;
-};
+// The coefficients are those with the least largest error against tanh up to 1/2. Where fp32 cannot hold them, the
+// series still serves scores of 0 and -inf.
+Series series(Scales scales) {
+  const auto term = [&](double coefficient, int power) {
+    return float(coefficient * scales.log2 * std::pow(double{scales.inner}, power));
+  };
+  const Series full{0.5f / scales.inner, term(1, 1), term(-0.33185101, 3), term(0.11544149, 5)};
+  return std::isnormal(full.fifth) && std::isnormal(full.reach * full.reach) ? full : Series{0, 0, 0, 1};
+}
 
 Schedule schedule(Tensor items, Tensor runs, Tensor edges, Tensor patterns, Tensor counter, int units, int section) {
   const int64_t count = items.numel() / (sizeof(Item) / sizeof(int));
@@ -78,21 +41,24 @@ CUtensorMap map_or(Tensor tensor, Tensor other, int box_rows) {
   return make_tile_map(rows(tensor.size(0) ? tensor : other), box_rows);
 }
 
-// `key_dim` is the kernel's, and `pack` a power of 2. With `joints`, their pieces are merged afterwards.
+// `key_dim` is the kernel's, and `pack` a power of 2. With `joints`, their pieces are merged afterwards. With `terms`
+// and `key_scales`, q, k and v are in 8 bits: see Quantization.
 void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor state, MaybeTensor sink,
-             MaybeTensor max_logits, Tensor items, Tensor runs, Tensor edges, Tensor patterns, MaybeTensor joints,
-             Tensor counter, double scale, double softcap, int key_dim, int pack, int cluster, int section,
-             int spare_sms, int64_t late_stream) {
+             MaybeTensor max_logits, MaybeTensor terms, MaybeTensor key_scales, Tensor items, Tensor runs, Tensor edges,
+             Tensor patterns, MaybeTensor joints, Tensor counter, double scale, double softcap, int key_dim, int pack,
+             int cluster, int section, int spare_sms, int64_t late_stream) {
   if (items.numel() == 0) return;
   const Place place(q);
   const int heads = q.size(1), key_heads = k.size(1), group = heads / key_heads, packs = (group + pack - 1) / pack;
   const int tokens = kForwardQueries / pack;
   const auto box_rows = [&](int dim) { return key_rows(key_dim) / (dim / kBoxColumns % 2 ? cluster : 1); };
   const Scales factors = scales(scale, softcap);
+  const float slack = kSlack / (scale * std::numbers::log2e);
+  const bool bytes = terms.has_value();
   const ForwardArguments arguments{
       .q = make_tile_map(rows(q), tokens),
-      .k = map_or(k, q, box_rows(key_dim)),
-      .v = map_or(v, q, box_rows(value_dim(key_dim))),
+      .k = map_or(k, q, box_rows(bytes ? kBoxColumns : key_dim)),
+      .v = map_or(v, q, bytes ? key_dim / cluster : box_rows(value_dim(key_dim))),
       .out = make_tile_map(rows(out), 16),
       .schedule = schedule(items, runs, edges, patterns, counter, key_heads * packs / cluster, section),
       .packing = {heads, group, std::countr_zero(unsigned(tokens)), packs},
@@ -101,9 +67,12 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
       .max_logits = data<float>(max_logits),
       .cluster = cluster,
       .scales = factors,
-      .slack = {kSlack / factors.log2, max_logits.has_value() ? 0 : kSlack / factors.log2},
+      .series = softcap ? series(factors) : Series{},
+      .slack = {slack, max_logits.has_value() ? 0 : slack},
+      .quantization = {data<float2>(terms), data<float>(key_scales), holds_integers(q), rows(out).type},
   };
-  launch_forward(arguments, place.launch({rows(q).type, key_dim, softcap > 0}, spare_sms, late_stream));
+  const auto launch = bytes ? launch_8bit_forward : launch_16bit_forward;
+  launch(arguments, place.launch({rows(out).type, key_dim, softcap > 0}, spare_sms, late_stream));
   if (!joints.has_value()) return;
   launch_join(data<Joint>(joints), joints.value().numel() / (sizeof(Joint) / sizeof(int)), arguments.packing,
               arguments.results, rows(out), key_dim, place.stream);
@@ -227,7 +196,7 @@ void finish_backward(Tensor scratch, Tensor edges, Tensor dq, double scale) {
 }
 
 // Raise it, here and in magi/core.py, whenever Python and the libraries change what they pass each other.
-int interface() { return 3; }
+int interface() { return 4; }
 
 // Raises if the driver is older than the CUDA that this library was built with.
 void check_driver() {

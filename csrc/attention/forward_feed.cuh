@@ -1,6 +1,8 @@
 // The forward kernel's first warpgroup: one warp starts jobs and loads Q, and one thread loads K and V.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/packs.cuh"
 
 namespace magi {
@@ -31,31 +33,34 @@ struct alignas(8) KeyTile {
 template <typename V>
 struct Shared {
   // K and V share one ring, in the order K0, zeros, K1, V0, K2, V1 and so on, across jobs.
-  static constexpr int kSlots = V::kKeyDim > 128 ? 4 : V::kKeyDim == 128 ? 5 : 6;
-  using Keys = Tile<V::kKeys, V::kKeyDim>;
-  using Values = Tile<V::kKeys, V::kValueDim>;
+  static constexpr int kSlots = V::kQuantized ? 8 : V::kKeyDim > 128 ? 4 : V::kKeyDim == 128 ? 5 : 6;
+  // In 8 bits a row is one box wide, and no registers are left for Q.
+  static constexpr int kColumns = V::kQuantized ? kBoxColumns : V::kKeyDim, kQueryTiles = V::kQuantized ? 2 : 1;
+  using Keys = Tile<V::kKeys, kColumns>;
+  using Values = std::conditional_t<V::kQuantized, Tile<V::kValueDim, kBoxColumns>, Tile<V::kKeys, V::kValueDim>>;
   static_assert(sizeof(Keys) == sizeof(Values) || kSlots % 2 == 0, "odd slots have room only for values");
 
-  Tile<kForwardQueries, V::kKeyDim> q;
+  Tile<kForwardQueries, kColumns> q[kQueryTiles];
   alignas(1024) uint8_t ring[kSlots * (sizeof(Keys) + sizeof(Values)) / 2];
   Tile<16, V::kKeyDim % 128 ? 64 : 128> staging[kConsumerWarps];
   Task tasks[kJobsAhead];
   KeyTile key_tiles[kSlots];
   int next_jobs[kJobsAhead];
-  Barrier q_full, q_free, full[kSlots], free[kSlots], next_job_full[kJobsAhead];
+  Barrier q_full[kQueryTiles], q_free[kQueryTiles], full[kSlots], free[kSlots], next_job_full[kJobsAhead];
   Barrier listed, ending;  // Phase n: task n is written; its keys are nearly all loaded.
 
   MAGI_DEVICE void init(int cluster) {
-    q_full.init(1), q_free.init(kConsumerWarps), listed.init(1), ending.init(1);
+    for (int tile = 0; tile < kQueryTiles; ++tile) q_full[tile].init(1), q_free[tile].init(kConsumerWarps);
+    listed.init(1), ending.init(1);
     for (int slot = 0; slot < kSlots; ++slot) full[slot].init(1), free[slot].init(2 * cluster);
     for (Barrier& barrier : next_job_full) barrier.init(1);
     fence_barrier_init();
   }
 
-  template <typename T>
-  MAGI_DEVICE T& at(unsigned slot) {
-    return *reinterpret_cast<T*>(ring + slot * sizeof(Keys) - slot / 2 * (sizeof(Keys) - sizeof(Values)));
+  MAGI_DEVICE Keys& keys(unsigned slot) {
+    return *reinterpret_cast<Keys*>(ring + slot * sizeof(Keys) - slot / 2 * (sizeof(Keys) - sizeof(Values)));
   }
+  MAGI_DEVICE Values& values(unsigned slot) { return reinterpret_cast<Values&>(keys(slot)); }
 };
 
 // One warp. The blocks of a pair take neighbouring packs of one key head: the first takes a job and tells its partner.
@@ -81,6 +86,10 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
   };
 
   unsigned count = 0;
+  const auto await_room = [&] {
+    shared.q_free[count % shared.kQueryTiles].wait(~(count / shared.kQueryTiles) & 1);
+    return count % shared.kQueryTiles;
+  };
   for (int index = schedule.asks ? take_job() : blockIdx.x >> paired; index < job_count(schedule); ++count) {
     const auto [item, unit, _] = job_at(schedule, index);
     const unsigned pack = (unit << paired) + rank;
@@ -100,11 +109,11 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
     if (lane() == 0) shared.listed.arrive();
 
     const bool loads = lane() == warp && band.row == 0;
-    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q, arguments.q, band.span);
-    shared.q_free.wait(~count & 1);
-    if (lane() == 0) shared.q_full.arrive_expecting(sizeof(shared.q));
+    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q[0], arguments.q, band.span);
+    const int room = await_room();
+    if (lane() == 0) shared.q_full[room].arrive_expecting(sizeof(shared.q[0]));
     __syncwarp();
-    if (loads) load_tile(shared.q, arguments.q, band.span, shared.q_full, warp * 16);
+    if (loads) load_tile(shared.q[room], arguments.q, band.span, shared.q_full[room], warp * 16);
     shared.ending.wait(count & 1);
     index = take_job();
     if (item.flags & kResume && lane() == 0) prefetch_bytes(place, place_vectors(V::kValueDim) * sizeof(float4));
@@ -113,8 +122,7 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
   if (lane() > 0) return;
   shared.tasks[count % kJobsAhead].steps = 0;
   shared.listed.arrive();
-  shared.q_free.wait(~count & 1);
-  shared.q_full.arrive();
+  shared.q_full[await_room()].arrive();
 }
 
 // One thread. In a pair each block loads half of K and V for both.
@@ -122,12 +130,11 @@ template <typename V>
 MAGI_DEVICE void load_keys(const ForwardArguments& arguments, Shared<V>& shared) {
   const Schedule& schedule = arguments.schedule;
   Cursor<shared.kSlots> ring;
-  const auto load = [&]<typename T>(T*, const CUtensorMap& map, Span span, int pattern) {
+  const auto load = [&](auto& tile, const CUtensorMap& map, Span span, int pattern) {
     const auto [slot, parity] = ring.advance();
-    T& tile = shared.template at<T>(slot);
     shared.free[slot].wait(parity ^ 1);
     shared.key_tiles[slot] = {pattern, span.rows};
-    shared.full[slot].arrive_expecting(sizeof(T));
+    shared.full[slot].arrive_expecting(sizeof(tile));
     if (arguments.cluster > 1) {
       load_half_for_pair(tile, cluster_rank(), map, span, shared.full[slot]);
     } else {
@@ -135,7 +142,7 @@ MAGI_DEVICE void load_keys(const ForwardArguments& arguments, Shared<V>& shared)
     }
   };
   Span pending{};
-  const auto load_values = [&] { load(static_cast<Shared<V>::Values*>(nullptr), arguments.v, pending, -1); };
+  const auto load_values = [&] { load(shared.values(ring.slot), arguments.v, pending, -1); };
 
   for (unsigned count = 0;; ++count) {
     shared.listed.wait(count & 1);
@@ -150,9 +157,9 @@ MAGI_DEVICE void load_keys(const ForwardArguments& arguments, Shared<V>& shared)
       for (int tile = run.first + skip; tile < run.stop && left; ++tile, --left) {
         if (left == notice) shared.ending.arrive();
         const Span keys = at < 0 ? Span{} : inner_tile(schedule, tile, key_head);
-        load(static_cast<Shared<V>::Keys*>(nullptr), arguments.k, keys, run.pattern);
+        load(shared.keys(ring.slot), arguments.k, keys, run.pattern);
         load_values();
-        pending = keys;
+        pending = V::kQuantized && at >= 0 ? Span{tile * V::kValueDim, V::kValueDim, key_head} : keys;
       }
     }
   }

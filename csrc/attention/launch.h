@@ -23,6 +23,11 @@ struct Scales {
   float inner, log2;
 };
 
+// For scores s up to `reach` in size, that is s * (first + third * s^2 + fifth * s^4), to 1e-5 of the cap.
+struct Series {
+  float reach, first, third, fifth;
+};
+
 // How far a row's maximum may outgrow the shift of its softmax, as a power of 2.
 constexpr float kSlack = 6;
 
@@ -47,6 +52,21 @@ struct Results {
   int places;
 };
 
+constexpr int kQuantizedKeys = 128;  // Rows of a key tile.
+constexpr float kLargestInt8 = 127, kLargestE4m3 = 448;
+// The rows of a head's scales and of a part of its survey: see magi/kernels/quantization.py.
+enum { kKeyMean, kKeyReach, kValueReach, kScaleRows };
+constexpr int kSurveyRows = 4;
+
+// In 8 bits, the maps count pairs of bytes. That of v has each key tile transposed: [tiles x dim, heads, a tile's
+// keys].
+struct Quantization {
+  const float2* rows;   // [tokens, heads]. A logit, in base 2, is x times a score, plus y.
+  const float* scales;  // [heads, kScaleRows, dim]
+  bool integers;        // Whether q and k are in INT8, or in E4M3 like v.
+  Half type;            // Of out.
+};
+
 struct ForwardArguments {
   CUtensorMap q, k, v, out;
   Schedule schedule;
@@ -55,7 +75,9 @@ struct ForwardArguments {
   float* max_logits;  // [heads], or null.
   int cluster;        // 1 or 2 blocks, which take neighbouring packs and share their loads of K and V.
   Scales scales;
+  Series series;
   Slack slack;
+  Quantization quantization;
 };
 
 // A query tile's lse, in base 2, and rowsum(dout * out) - dlse. Row 16 * i + 8 * (j / 2) + 2 * lane + j % 2 is
@@ -121,7 +143,8 @@ struct Launch {
   int sms, spare_sms;
 };
 
-void launch_forward(const ForwardArguments& arguments, const Launch& launch);
+void launch_16bit_forward(const ForwardArguments& arguments, const Launch& launch);
+void launch_8bit_forward(const ForwardArguments& arguments, const Launch& launch);
 void launch_join(const Joint* joints, int count, const Packing& packing, const Results& results, Rows out, int key_dim,
                  cudaStream_t stream);
 
@@ -133,6 +156,19 @@ void launch_expand_patterns(const PatternArguments& arguments, int runs, cudaStr
 void launch_prepare_backward(const RowArguments& arguments, Rows out, Rows dout, const float* lse, const float* dlse,
                              SinkArguments sinks, cudaStream_t stream);
 void launch_finish_backward(const RowArguments& arguments, Rows dq, float scale, cudaStream_t stream);
+
+struct Keys {
+  Rows k, v;
+  const bool* seen;  // The rows that count.
+  int64_t count;
+};
+
+// The 8-bit tensors are contiguous. `found` is [parts, heads, kSurveyRows, dim].
+void launch_survey(Keys keys, float* found, int parts, cudaStream_t stream);
+void launch_quantize_keys(Keys keys, const float* scales, bool integers, uint8_t* k8, uint8_t* v8, cudaStream_t stream);
+void launch_quantize_queries(Rows q, int64_t tokens, const float* scales, bool integers, float scale, uint8_t* q8,
+                             float2* terms, cudaStream_t stream);
+void launch_turn_values(Rows v8, const int* edges, int tiles, void* turned, cudaStream_t stream);
 
 // `wide` holds dk and then dv, which are contiguous.
 void launch_round(const float* wide, Rows dk, Rows dv, int64_t keys, cudaStream_t stream);

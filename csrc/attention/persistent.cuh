@@ -15,7 +15,7 @@ constexpr int kThreads = kWarpgroup + kConsumers;
 template <Half kOwnType, int kOwnKeyDim, bool kHasCap>
 struct Variant {
   static constexpr Half kType = kOwnType;
-  static constexpr bool kCapped = kHasCap;
+  static constexpr bool kCapped = kHasCap, kQuantized = false;
   static constexpr int kKeyDim = kOwnKeyDim, kValueDim = value_dim(kKeyDim), kKeys = key_rows(kKeyDim);
 };
 

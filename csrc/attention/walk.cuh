@@ -40,15 +40,15 @@ MAGI_DEVICE uint32_t columns_below(int column) {
   return __funnelshift_lc(0xffffffff, 0, count);
 }
 
-// Sets the scores whose bit is clear to -inf, whatever they held.
-template <int kCount>
-MAGI_DEVICE void hide(float (&scores)[kCount], uint2 visible) {
+// Replaces the scores whose bit is clear, whatever they held.
+template <typename Score, int kCount>
+MAGI_DEVICE void hide(Score (&scores)[kCount], uint2 visible, Score hidden = -INFINITY) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
 #pragma unroll
     for (int bit = 0; bit < kCount / 2; ++bit) {
-      float& score = scores[bit / 2 * 4 + row * 2 + bit % 2];
-      score = (row ? visible.y : visible.x) & 1u << bit ? score : -INFINITY;
+      Score& score = scores[bit / 2 * 4 + row * 2 + bit % 2];
+      score = (row ? visible.y : visible.x) & 1u << bit ? score : hidden;
     }
   }
 }
@@ -58,11 +58,10 @@ MAGI_DEVICE float fast_exp2(float x) {
   return x;
 }
 
-// The first half of a softcap: its factor, the cap, is then part of the scale.
-template <int kCount>
-MAGI_DEVICE void cap(float (&scores)[kCount], float scale_over_cap) {
-#pragma unroll
-  for (float& score : scores) asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * scale_over_cap));
+MAGI_DEVICE float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
 }
 
 }  // namespace magi

@@ -27,6 +27,21 @@ MAGI_DEVICE float2 unpack(Half type, uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+MAGI_DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
+  uint32_t bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
+// For values from -127 to 127. Adding a float whose last bit is worth 1 rounds them, and leaves them in its low byte.
+MAGI_DEVICE uint32_t pack_int8(float a, float b, float c, float d) {
+  const auto low_byte = [](float value) { return __float_as_uint(value + 0x1.8p23f); };
+  return __byte_perm(__byte_perm(low_byte(a), low_byte(b), 0x40), __byte_perm(low_byte(c), low_byte(d), 0x40), 0x5410);
+}
+
 template <int kCount>
 MAGI_DEVICE void pack(Half type, uint32_t (&fragment)[kCount], const float* values) {
 #pragma unroll
@@ -68,14 +83,14 @@ MAGI_DEVICE void write_fragment(Tile<kRows, kColumns>& tile, int row, const uint
 // Rounds a warp's accumulator and stores it as the span's rows from `row` on, by way of the warp's own `staging`.
 template <int kCount, int kColumns>
 MAGI_DEVICE void store_rounded(Half type, const CUtensorMap& map, Span span, int row, const float (&values)[kCount],
-                               Tile<16, kColumns>& staging) {
+                               Tile<16, kColumns>& staging, unsigned own_lane = lane()) {
 #pragma unroll
   for (int column = 0; column < 2 * kCount; column += kColumns) {
     uint32_t fragment[kColumns / 4];
     pack(type, fragment, values + column / 2);
     wait_for_store_reads();
     __syncwarp();
-    write_fragment(staging, 0, fragment, lane());
+    write_fragment(staging, 0, fragment, own_lane);
     fence_async();
     __syncwarp();
     if (elect()) store_tile(map, span, row, column / kBoxColumns, staging);

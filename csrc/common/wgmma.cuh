@@ -1,5 +1,7 @@
-// Warpgroup matrix products of 16-bit values into fp32: accumulator (+)= a * b, with 64 rows.
+// Warpgroup matrix products of 16-bit or 8-bit values: accumulator (+)= a * b, with 64 rows.
 #pragma once
+
+#include <concepts>
 
 #include "common/fragment.cuh"
 
@@ -44,17 +46,23 @@ MAGI_DEVICE void pin(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-template <int kCount>
-MAGI_DEVICE void pin(uint32_t (&values)[kCount]) {
+template <std::integral Word, int kCount>
+MAGI_DEVICE void pin(Word (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // Gives registers that a product will overwrite a value, at no cost. Left without one, they get copies.
-template <int kCount>
-MAGI_DEVICE void declare(float (&values)[kCount]) {
+template <typename Sum, int kCount>
+MAGI_DEVICE void declare(Sum (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(values[i]));
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (std::integral<Sum>) {
+      asm volatile("" : "=r"(values[i]));
+    } else {
+      asm volatile("" : "=f"(values[i]));
+    }
+  }
 }
 
 // Waits until at most `kPending` products are in flight, which must include none into `results`.
@@ -65,12 +73,10 @@ MAGI_DEVICE void wait_for(Accumulators&... results) {
 }
 
 // An instruction's accumulator comes first among its operands, so the others' numbers depend on its width.
-#define MAGI_8(i)                                                                                             \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
-      "+f"(d[i + 7])
-#define MAGI_SUMS_32 MAGI_8(0), MAGI_8(8)
-#define MAGI_SUMS_64 MAGI_SUMS_32, MAGI_8(16), MAGI_8(24)
-#define MAGI_SUMS_128 MAGI_SUMS_64, MAGI_8(32), MAGI_8(40), MAGI_8(48), MAGI_8(56)
+#define MAGI_8(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define MAGI_SUMS_32(c) MAGI_8(c, 0), MAGI_8(c, 8)
+#define MAGI_SUMS_64(c) MAGI_SUMS_32(c), MAGI_8(c, 16), MAGI_8(c, 24)
+#define MAGI_SUMS_128(c) MAGI_SUMS_64(c), MAGI_8(c, 32), MAGI_8(c, 40), MAGI_8(c, 48), MAGI_8(c, 56)
 #define MAGI_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define MAGI_NAMES_64 MAGI_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define MAGI_NAMES_128                                                               \
@@ -81,7 +87,7 @@ MAGI_DEVICE void wait_for(Accumulators&... results) {
   if constexpr (kType == kind && kColumns == columns)                                                      \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #columns \
                "k16.f32." type "." type " {" MAGI_NAMES_##columns "}, " operands "; }"                     \
-               : MAGI_SUMS_##columns                                                                       \
+               : MAGI_SUMS_##columns("+f")                                                                 \
                : __VA_ARGS__)
 #define MAGI_WGMMA(...)                   \
   MAGI_TYPED(kBf16, "bf16", __VA_ARGS__); \
@@ -110,8 +116,8 @@ MAGI_DEVICE void issue(float* d, uint64_t a, uint64_t b, int add) {
 
 enum Mode { kAssign, kAdd };
 
-template <Mode kMode, int kSums>
-MAGI_DEVICE void open_product(float (&d)[kSums]) {
+template <Mode kMode>
+MAGI_DEVICE void open_product(auto& d) {
   kMode == kAdd ? pin(d) : declare(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -158,6 +164,47 @@ MAGI_DEVICE void multiply(float (&d)[kSums], uint32_t (&held)[kCount], Operand<k
     } else {
       issue<kType, 2 * kSums, false, false>(d, a.at(step), b.at(step), step);
     }
+  }
+  close_product();
+}
+
+// Products of bytes take 32 values of the summed index an instruction, and only operands whose rows run along it.
+#define MAGI_BYTES(columns, types, constraint, add, operands, ...)                                         \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #columns \
+               "k32." types " {" MAGI_NAMES_##columns "}, " operands "; }"                                 \
+               : MAGI_SUMS_##columns(constraint)                                                           \
+               : __VA_ARGS__)
+
+// A fresh product over `kDepth` values: of INT8 into integers, or of E4M3 into floats.
+template <int kDepth, typename Sum, int kLeftBytes, int kBoxBytes>
+MAGI_DEVICE void multiply_bytes(Sum (&d)[64], Operand<kLeftBytes, false> a, Operand<kBoxBytes, false> b) {
+  open_product<kAssign>(d);
+#pragma unroll
+  for (int step = 0; step < kDepth / 32; ++step) {
+    if constexpr (std::integral<Sum>) {
+      MAGI_BYTES(128, "s32.s8.s8", "+r", "%64", "%65, %66, add", "r"(step), "l"(a.at(step)), "l"(b.at(step)));
+    } else {
+      MAGI_BYTES(128, "f32.e4m3.e4m3", "+f", "%64", "%65, %66, add, 1, 1", "r"(step), "l"(a.at(step)), "l"(b.at(step)));
+    }
+  }
+  close_product();
+}
+
+// A fresh product of E4M3. Word i of the fragment has four columns from 16 * (i / 2) + 4 * (lane % 4) on, of row
+// lane / 4 + 8 * (i % 2).
+template <int kSums, int kCount, int kBoxBytes>
+MAGI_DEVICE void multiply_bytes(float (&d)[kSums], uint32_t (&a)[kCount], Operand<kBoxBytes, false> b) {
+  pin(a);
+  open_product<kAssign>(d);
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+#define MAGI_INPUTS "r"(i), "r"(a[i]), "r"(a[i + 1]), "r"(a[i + 2]), "r"(a[i + 3]), "l"(b.at(i / 4))
+    if constexpr (kSums == 32) {
+      MAGI_BYTES(64, "f32.e4m3.e4m3", "+f", "%32", "{%33, %34, %35, %36}, %37, add, 1, 1", MAGI_INPUTS);
+    } else {
+      MAGI_BYTES(128, "f32.e4m3.e4m3", "+f", "%64", "{%65, %66, %67, %68}, %69, add, 1, 1", MAGI_INPUTS);
+    }
+#undef MAGI_INPUTS
   }
   close_product();
 }

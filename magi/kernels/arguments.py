@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from magi.kernels.interface import BYTES
+
 TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 STATS = ("lse", "max_logits")
 
@@ -93,6 +95,27 @@ def rate(name: str, value: float) -> float:
     if not 0 <= value < 1:
         raise ValueError(f"{name} is {value}; it must be at least 0 and below 1")
     return float(value)
+
+
+def check_quantize(name: object, tensors: tuple[Tensor, Tensor, Tensor, object], **unserved: object) -> None:
+    """`tensors` are q, k, v and the sink."""
+    if not isinstance(name, str) or name not in BYTES:
+        raise ValueError(f"quantize is {name!r}; it must be None or one of {tuple(BYTES)}")
+    q, _, v, _ = tensors
+    if q.dtype not in TYPES[:2]:
+        raise TypeError(f"q has type {q.dtype}; with quantize it must be one of {TYPES[:2]}")
+    if (q.shape[-1], v.shape[-1]) not in ((64, 64), (128, 128)):
+        raise ValueError(
+            f"q and v have head dims {q.shape[-1]} and {v.shape[-1]}; with quantize both must be 64, or both 128"
+        )
+    for option, value in unserved.items():
+        if value is not None:
+            raise ValueError(f"{option} is given; it must be left out with quantize, which has no {option}")
+    for label, x in zip(("q", "k", "v", "sink"), tensors, strict=True):
+        if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{label} requires a gradient, but quantize is forward only; call it under torch.no_grad(), or detach"
+            )
 
 
 def stat_names(stats: Collection[str]) -> Collection[str]:

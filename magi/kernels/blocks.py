@@ -23,6 +23,7 @@ class Block(NamedTuple):
 
     rows: slice
     keys: slice
+    widths: list[int]  # Of its tiles.
     masked: list[tuple[slice, int]]
 
 
@@ -51,11 +52,11 @@ class Walk:
                 start, end = k_edges[tile], k_edges[tile + 1]
                 joins = block and block.rows == rows and block.keys.stop == start
                 if block and joins and end - block.keys.start <= TILES_A_BLOCK * TILE:
-                    block = Block(rows, slice(block.keys.start, end), block.masked)
+                    block = Block(rows, slice(block.keys.start, end), [*block.widths, end - start], block.masked)
                 else:
                     if block:
                         yield block
-                    block = Block(rows, slice(start, end), [])
+                    block = Block(rows, slice(start, end), [end - start], [])
                 if pattern >= 0:
                     block.masked.append((slice(start, end), pattern))
         if block:

@@ -24,6 +24,8 @@ from magi.mask.slices import Integers
 
 T = TypeVar("T")
 Pair = tuple[Tensor, Tensor]
+# The type of the bytes of q and k, by `quantize`. uint8 holds E4M3.
+BYTES = {"int8": torch.int8, "fp8": torch.uint8}
 
 
 class Options(NamedTuple):
@@ -33,12 +35,14 @@ class Options(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0  # Below 1.
     deterministic: bool = False  # Whether backward must give the same bits on every run. Forward always does.
+    quantize: str | None = None  # A key of BYTES. Then there is no backward, softcap, dropout or slopes.
     slopes: Tensor | None = None  # [heads], in the wide type.
     seeds: Tensor | None = None  # [heads, 2], int64 from 0 to 2^32 - 1. Given exactly when `dropout` is above 0.
     sink: Tensor | None = None  # [heads], in the wide type.
     # [heads], in the wide type, and -inf at first. By the end of `finish`, forward has raised each entry in place to
     # the head's largest visible logit. Backward gets None.
     max_logits: Tensor | None = None
+    scales: Tensor | None = None  # With `quantize`, forward gets k and v in bytes, and these: see quantization.py.
 
     def for_backward(self) -> "Options":
         return self if self.max_logits is None else self._replace(max_logits=None)
@@ -122,3 +126,12 @@ class Backend(Protocol):
     def backward(
         self, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, stages: Stages, options: Options
     ) -> Backward: ...
+
+
+class Quantizer(Protocol):
+    """What a back end has if it serves `quantize`: see quantization.py. `seen` has a boolean for each key."""
+
+    def survey(self, k: Tensor, v: Tensor, seen: Tensor) -> Tensor: ...
+
+    def quantize_keys(self, k: Tensor, v: Tensor, seen: Tensor, scales: Tensor, dtype: torch.dtype) -> Pair:
+        """Contiguous bytes: k in `dtype` and v in E4M3. They are 0 where a key is not seen."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from magi.kernels.interface import Options, Pair, Stages
+from magi.kernels.quantization import Quantization
 from magi.kernels.select import choose
 from magi.mask import Mask, handles
 from magi.mask.slices import Integers
@@ -22,7 +23,7 @@ _stages: WeakKeyDictionary[handles.Content, Stages] = WeakKeyDictionary()
 # The operators' schemas. They end in the fields of `Options`.
 _SETTINGS = (
     "Tensor handle, SymInt batch, str backend, float scale, float? softcap, float dropout, bool deterministic, "
-    "Tensor? slopes, Tensor? seeds, Tensor? sink, Tensor? max_logits"
+    "str? quantize, Tensor? slopes, Tensor? seeds, Tensor? sink, Tensor? max_logits, Tensor? scales"
 )
 FORWARD = f"(Tensor q, Tensor k, Tensor v, {_SETTINGS})"
 BACKWARD = f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? dout, Tensor? dlse, {_SETTINGS})"
@@ -60,7 +61,11 @@ def _stages_of(handle: Tensor, batch: int) -> Stages:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, batch: int, backend: str, options: Options) -> Pair:
-    forward = choose(backend, q, k, v, options).forward(q, v.shape[2], _stages_of(handle, batch), options)
+    chosen, stages = choose(backend, q, k, v, options), _stages_of(handle, batch)
+    if options.quantize:
+        quantization = stages.cached(Quantization, lambda: Quantization(stages.slices[0], stages.k_lens[0]))
+        k, v, options = quantization.apply(chosen, stages, (q, k, v), options)
+    forward = chosen.forward(q, v.shape[2], stages, options)
     forward.run(0, k, v)
     return forward.finish()
 
@@ -156,8 +161,8 @@ def connect(forward: CustomOpDef, backward: CustomOpDef, *, new_handle: bool = F
     def first_derivative(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
         *saved, handle, slopes, seeds, sink = ctx.saved_tensors
         settings = handle, *ctx.settings, slopes, seeds
-        *gradients, dsink = backward(*saved, dout, dlse, *settings, sink, None)
-        return *gradients, *[None] * len(settings), None if sink is None else dsink, None
+        *gradients, dsink = backward(*saved, dout, dlse, *settings, sink, None, None)
+        return *gradients, *[None] * len(settings), None if sink is None else dsink, None, None
 
     forward.register_fake(fake_forward)
     backward.register_fake(_fake_backward)
@@ -178,7 +183,7 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor,
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, handle, *ctx.settings, slopes, seeds, sink, _ = inputs
+    q, k, v, handle, *ctx.settings, slopes, seeds, sink, _, _ = inputs
     out, lse, max_logits, *new_handle = output
     ctx.save_for_backward(q, k, v, out, lse, *(new_handle or [handle]), slopes, seeds, sink)
     ctx.mark_non_differentiable(max_logits)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from magi.kernels import dropout
+from magi.kernels import dropout, rounding
 from magi.kernels.blocks import Block, Walk
-from magi.kernels.interface import Options, Pair, Spare, Stages
+from magi.kernels.interface import BYTES, Options, Pair, Spare, Stages
 from magi.kernels.merging import join_sink, sink_gradient
 from magi.kernels.resident import resident
 from magi.kernels.tiling import fill_holes
@@ -68,13 +68,17 @@ def _times(x: Tensor, factor: Tensor | None) -> Tensor:
 class Forward(_Pass):
     def __init__(self, q: Tensor, v_dim: int, stages: Stages, options: Options) -> None:
         super().__init__(q.device, stages, options)
-        self.q = q
+        self.q, self.dtype = q, q.dtype
+        if options.scales is not None and options.quantize:
+            self.q, self.offsets = rounding.rounded_queries(q, options.scales, BYTES[options.quantize])
         self.out = q.new_zeros(*q.shape[:2], v_dim, dtype=wide_type(q.dtype))
         self.sum = self.out.new_zeros(*q.shape[:2], 1)
         self.max = torch.full_like(self.sum, -torch.inf)
 
     def run(self, stage: int, k: Tensor, v: Tensor, *, spare: Spare | None = None) -> None:
-        k_heads = k.shape[1]
+        k_heads, quantized = k.shape[1], self.options.quantize
+        if quantized:
+            k, v = rounding.widened(k), rounding.widened(v)
         v = fill_holes(v, self.walk.key_holes[stage])
         with torch.autocast(k.device.type, enabled=False):
             for block in self.walk.blocks(stage):
@@ -86,16 +90,22 @@ class Forward(_Pass):
                 reference = _finite(new_max)
                 weights, shrink = logits.sub_(reference).exp_(), _by_row((old_max - reference).exp_(), rows)
                 kept = _times(weights, self.survival(stage, block, weights))
+                if quantized:
+                    kept = torch.cat([rounding.rounded_weights(tile) for tile in kept.split(block.widths, -1)], -1)
                 self.out[rows].mul_(shrink).add_(_by_row(kept @ v_tile, rows))
                 self.sum[rows].mul_(shrink).add_(_by_row(weights.sum(-1, keepdim=True), rows))
                 self.max[rows] = _by_row(new_max, rows)
 
     def finish(self) -> tuple[Tensor, Tensor]:
+        if self.options.scales is not None:
+            offsets = self.offsets.masked_fill(self.sum == 0, 0)
+            self.out.mul_(self.options.scales[:, 2]).masked_fill_(~offsets.isfinite(), torch.nan)  # int8 holds no NaN.
+            self.max += offsets * self.options.scale
         if self.options.max_logits is not None and len(self.q):
             self.options.max_logits.copy_(self.max.amax((0, 2)))
         out = self.out.div_(self.sum.masked_fill(self.sum == 0, 1))
         out, lse = join_sink(out, self.max[..., 0] + self.sum[..., 0].log(), self.options.sink)
-        return out.to(self.q.dtype), lse
+        return out.to(self.dtype), lse
 
 
 class Backward(_Pass):
@@ -137,6 +147,7 @@ class Backward(_Pass):
 
 
 forward, backward = Forward, Backward
+survey, quantize_keys = rounding.survey, rounding.quantize_keys
 
 
 def refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:

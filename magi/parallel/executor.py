@@ -9,6 +9,7 @@ from itertools import chain
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
@@ -18,6 +19,7 @@ from magi.comm.streams import aside, watching
 from magi.comm.transport import Tensors
 from magi.kernels.interface import Backend, Options, Pair, Positions, Spare, Stages
 from magi.kernels.ops import Gradients
+from magi.kernels.quantization import Quantization
 from magi.mask.slices import Integers
 from magi.parallel.pipelines import Arrivals, Returns, Wait, buffers_like
 from magi.parallel.wiring import Wiring, wire
@@ -33,7 +35,7 @@ class Executor:
 
     def __init__(self, layout: Layout, group: ProcessGroup | None, wiring: Wiring | None = None) -> None:
         wiring = wiring or wire(layout, group)
-        self._layout, self._rank, self._spare_sms = layout, wiring.rank, wiring.spare_sms
+        self._layout, self._group, self._rank, self._spare_sms = layout, group, wiring.rank, wiring.spare_sms
         self._pipeline, self._wire = layout.pipeline, layout.settings.cluster.wire
         pool, arrivals = wiring.rank // layout.head_parallel, [(stage.starts, stage.lengths) for stage in wiring.stages]
         # Stage 0 is this rank's own keys, and `_links[i]` brings those of stage i + 1.
@@ -49,6 +51,8 @@ class Executor:
 
         `options` are for all heads. Their `max_logits` get the largest of what this rank has computed.
         """
+        if options.quantize:
+            k, v, options = self._quantization.apply(backend, self._stages, (q, k, v), options, self._gathered)
         if self._waves is None:
             return *self._attend(backend, q, k, v, options), None
         return self._waves.forward(q, k, v, options, partial(self._attend, backend))
@@ -64,6 +68,18 @@ class Executor:
             dq, dk, dv, dsink = self._differentiate(backend, saved, dout, dlse, options)
             return dq, dk.to(dq.dtype), dv.to(dq.dtype), dsink
         return self._waves.backward(saved, dout, dlse, options, partial(self._differentiate, backend))
+
+    @cached_property
+    def _quantization(self) -> Quantization:
+        mask = self._layout.mask
+        return Quantization(mask.slices, mask.shape[1], self._layout.keys.indices(self._rank))
+
+    def _gathered(self, part: Tensor) -> Tensor:
+        if self._group is None:
+            return part
+        parts = part.new_empty(self._group.size(), *part.shape[1:])
+        dist.all_gather(list(parts.split(1)), part, self._group)  # On NCCL the stream waits, not the host.
+        return parts
 
     @cached_property
     def _outlasted(self) -> set[str]:

@@ -18,12 +18,12 @@ from magi.tensors import wide_type
 Wait = Callable[[], object]  # Orders the current stream after a transfer.
 
 
-def buffers_like(own: Pair, rows: int, dtype: torch.dtype) -> Pair:
+def buffers_like(own: Pair, rows: int, dtype: torch.dtype | None) -> Pair:
     k, v = own
     return k.new_empty(rows, *k.shape[1:], dtype=dtype), v.new_empty(rows, *v.shape[1:], dtype=dtype)
 
 
-def _alternating(links: Sequence[Link], own: Pair, dtype: torch.dtype) -> list[Pair]:
+def _alternating(links: Sequence[Link], own: Pair, dtype: torch.dtype | None = None) -> list[Pair]:
     """Each stage's rows, in one buffer for the odd stages and one for the even ones."""
     sizes = [link.rows for link in links]
     buffers = [buffers_like(own, max(sizes[first::2]), dtype) for first in range(min(2, len(links)))]
@@ -34,7 +34,7 @@ class Arrivals:
     """The other ranks' keys and values, by stage. `pending` are the fetches under way."""
 
     def __init__(self, links: Sequence[Link], own: Pair) -> None:
-        self._links, self._own, self._buffers = links, own, _alternating(links, own, own[0].dtype)
+        self._links, self._own, self._buffers = links, own, _alternating(links, own)
         self.pending: deque[Wait] = deque()
         self._ask(0)
         self._ask(1)

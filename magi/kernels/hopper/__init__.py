@@ -2,7 +2,8 @@
 
 from magi.kernels.hopper.library import refusal
 from magi.kernels.hopper.passes import Backward, Forward
+from magi.kernels.hopper.quantizer import quantize_keys, survey
 
 forward, backward = Forward, Backward
 
-__all__ = ["backward", "forward", "refusal"]
+__all__ = ["backward", "forward", "quantize_keys", "refusal", "survey"]

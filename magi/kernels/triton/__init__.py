@@ -29,6 +29,8 @@ def backward(
 def refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
     if not q.is_cuda:
         return f"q is on {q.device}; it needs a GPU"
+    if options.quantize:
+        return "it has no quantize"
     return chips.chip(q.device).refusal(q.dtype, q.shape[2], v.shape[2]) or _library_refusal()
 
 

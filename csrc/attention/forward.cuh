@@ -1,0 +1,161 @@
+// What the forward kernels share. A job is one query tile of a pack of heads; docs/kernels.md explains the design.
+#pragma once
+
+#include "attention/forward_feed.cuh"
+#include "attention/persistent.cuh"
+#include "common/wgmma.cuh"
+
+namespace magi {
+
+// `peaks` are logits in base 2. A row's largest is among those of its four threads.
+MAGI_DEVICE void raise_max_logit(const ForwardArguments& arguments, const Band& band, float2 peaks) {
+  const float peak = fmaxf(band.has(0) ? peaks.x : -INFINITY, band.has(1) ? peaks.y : -INFINITY);
+
+  // The bits of floats order as signed integers above 0, and against the order of unsigned ones below.
+  const unsigned own = __float_as_uint(peak * CUDART_LN2_F);
+  const int highest = __reduce_max_sync(kAllLanes, int(own)), nearest_zero = __reduce_min_sync(kAllLanes, own);
+  const int bits = highest >= 0 ? highest : nearest_zero;
+  float* const largest = arguments.max_logits + band.span.head;
+  if (lane() == 0 && bits >= 0) atomicMax(reinterpret_cast<int*>(largest), bits);
+  if (lane() == 0 && bits < 0) atomicMin(reinterpret_cast<unsigned*>(largest), bits);
+  __syncwarp();
+}
+
+// Which of a step's scores are visible.
+struct Sight {
+  int pattern, keys;
+  uint2 bits;
+
+  MAGI_DEVICE Sight(const Schedule& schedule, KeyTile tile, unsigned warp)
+      : pattern(uniform(tile.pattern)), keys(uniform(tile.keys)) {
+    if (pattern >= 0) bits = __ldg(&schedule.patterns[pattern].threads[warp * 32 + lane()]);
+  }
+
+  template <typename Score, int kCount>
+  MAGI_DEVICE void apply(Score (&scores)[kCount], Score hidden) {
+    if (pattern < 0 && keys >= 2 * kCount) return;
+    if (pattern < 0) bits.x = bits.y = columns_below(keys);
+    hide(scores, bits, hidden);
+  }
+};
+
+// A consumer warp's state, and the parts of its work that do not depend on the type of the products.
+template <typename V>
+struct Attender {
+  using Shared = magi::Shared<V>;
+
+  const ForwardArguments& arguments;
+  Shared& shared;
+  unsigned warp;
+  int releases;  // Whether this warp frees slots, in the block whose rank is its own number.
+  Cursor<Shared::kSlots> ring;
+  int steps;  // Of this job, the current one included.
+
+  MAGI_DEVICE void release(int slot) const {
+    if (releases && elect()) shared.free[slot].arrive_in(warp % 4);
+  }
+
+  // Waits for the queries of the block's job number `count`. Returns whether there is one.
+  MAGI_DEVICE bool await_job(unsigned count) {
+    shared.q_full[count % Shared::kQueryTiles].wait(count / Shared::kQueryTiles & 1);
+    return steps = uniform(shared.tasks[count % kJobsAhead].steps);
+  }
+
+  MAGI_DEVICE const Share& share_of(unsigned count) const { return shared.tasks[count % kJobsAhead].shares[warp]; }
+
+  // Normalises a job's output, merges it with an earlier stage's, and writes it for good or to the state.
+  MAGI_DEVICE void write_result(Half type, const Share& share, const Totals& totals, auto peaks,
+                                float (&out)[V::kValueDim / 2]) const {
+    constexpr int kCount = V::kValueDim / 2;
+    const Band band = share.band;
+    const int flags = uniform(share.flags);
+    if (flags < 0) return;
+    if (arguments.max_logits) raise_max_logit(arguments, band, peaks());
+
+    unsigned own_lane = lane();
+    if (V::kQuantized) asm volatile("" : "+r"(own_lane));  // Or addresses made from it are kept in registers.
+    float4* const state = share.place + warp * 32 + own_lane;
+    float2& state_lse = *reinterpret_cast<float2*>(state + kCount / 4 * kConsumers);
+    float factor[2], earlier_factor[2], lse[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float2 own = totals.finish(row, share.sink);
+      lse[row] = own.x, factor[row] = own.y;
+      if (flags & kResume) {
+        const Merge merge(lse[row], row ? state_lse.y : state_lse.x);
+        lse[row] = merge.lse, factor[row] *= merge.first, earlier_factor[row] = merge.second;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) out[i] *= factor[row_of(i)];
+
+    if (flags & kResume) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        const float4 earlier = __ldcs(state + i / 4 * kConsumers);
+        out[i] += earlier.x * earlier_factor[0], out[i + 1] += earlier.y * earlier_factor[0];
+        out[i + 2] += earlier.z * earlier_factor[1], out[i + 3] += earlier.w * earlier_factor[1];
+      }
+    }
+    if (flags & kFinal) {
+      store_rounded(type, arguments.out, band.span, band.row, out, shared.staging[warp], own_lane);
+      band.store_lse(arguments.packing, arguments.results, lse);  // Last, or the fence before would wait for it.
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4)
+        __stcs(state + i / 4 * kConsumers, {out[i], out[i + 1], out[i + 2], out[i + 3]});
+      state_lse = {lse[0], lse[1]};
+    }
+    __syncwarp();
+  }
+};
+
+// A step starts Q K for one key tile and P V for the one before, which may be the last job's. So a consumer's
+// `first_step(count)` also writes the result of the job before, and `end(count)` that of the last.
+template <typename Consumer>
+MAGI_DEVICE void attend(Consumer consumer) {
+  const unsigned warp = consumer.warp;
+  if (!consumer.begin(0)) return;
+  consumer.shared.full[0].wait(0);
+  if (Consumer::kTakesTurns && warp >= 4) pass_turn(1 + (warp ^ 4));
+  unsigned count = 0;
+  do {
+    consumer.first_step(count);
+#pragma unroll 1
+    while (--consumer.steps) consumer.later_step(count);
+  } while (consumer.begin(++count));
+  if (Consumer::kTakesTurns && warp < 4) await_turn(1 + warp);
+  consumer.end(count - 1);
+  wait_for_store_reads();
+}
+
+// Two consumer warpgroups of 64 rows each.
+template <typename Consumer>
+__global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ ForwardArguments arguments) {
+  auto& shared = shared_memory<typename Consumer::Shared>();
+  const bool paired = arguments.cluster > 1;
+  if (threadIdx.x == 0) shared.init(arguments.cluster);
+  if (threadIdx.x == 32) prefetch_maps(arguments.q, arguments.k, arguments.v, arguments.out);
+  paired ? cluster_sync() : __syncthreads();
+
+  const unsigned warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    give_up_registers<40>();
+    if (warp == 0) {
+      if (elect()) load_keys(arguments, shared);
+    } else if (warp == 1) {
+      start_jobs(arguments, shared);
+    }
+  } else {
+    take_registers<232>();
+    attend(Consumer{{arguments, shared, warp - 4, __shfl_xor_sync(kAllLanes, warp % 4 < arguments.cluster, 1)}});
+    if (paired) cluster_sync();  // The partner's arrivals must find this block still here.
+  }
+}
+
+template <typename Consumer>
+void launch_forward(const ForwardArguments& arguments, const Launch& launch) {
+  launch_persistent<typename Consumer::Shared>(forward<Consumer>, arguments, arguments.cluster, launch);
+}
+
+}  // namespace magi

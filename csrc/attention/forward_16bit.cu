@@ -1,0 +1,112 @@
+// Forward in fp16 and bf16.
+#include "attention/forward.cuh"
+
+namespace magi {
+namespace {
+
+// A step takes the softmax while the tensor cores work on its own products and on the other warpgroup's.
+template <typename V>
+struct Exact : Attender<V> {
+  using Base = Attender<V>;
+  using Base::arguments, Base::shared, Base::warp, Base::ring, Base::steps;
+
+  // The columns of Q that stay in registers. If they are all, the next job's load while this one runs.
+  static constexpr int kHeld = V::kKeyDim == 256 ? 16 : V::kKeyDim == 192 ? 96 : V::kKeyDim;
+  // Whether the warpgroups issue their products strictly by turns. At dim 64 they would wait for each other's softmax.
+  static constexpr bool kTakesTurns = V::kKeyDim > 64;
+
+  uint32_t q[kHeld / 4], weights[V::kKeys / 4];
+  float out[V::kValueDim / 2];
+  Softmax<V::kCapped> softmax;
+
+  MAGI_DEVICE bool begin(unsigned count) {
+    const bool found = this->await_job(count);
+    read_fragment(q, shared.q[0], warp * 16, lane());
+    __syncwarp();
+    if (kHeld == V::kKeyDim && elect()) shared.q_free[0].arrive();
+    return found;
+  }
+
+  MAGI_DEVICE int start_values() {
+    const auto [slot, parity] = ring.advance();
+    shared.full[slot].wait(parity);
+    multiply<V::kType, kAdd>(out, weights, columns_of(shared.values(slot)));
+    return slot;
+  }
+
+  // kFirst: this is a job's first key tile.
+  template <bool kFirst>
+  MAGI_DEVICE void step() {
+    if (kTakesTurns) await_turn(1 + warp);
+    const int key_slot = ring.advance().slot;
+    const KeyTile tile = shared.key_tiles[key_slot];
+    float scores[V::kKeys / 2];
+    multiply<V::kType, V::kKeyDim>(scores, q, rows_of(shared.q[0], warp / 4 * 64), rows_of(shared.keys(key_slot)));
+    Sight sight(arguments.schedule, tile, warp);
+    const int value_slot = start_values();
+    if (kTakesTurns) pass_turn(1 + (warp ^ 4));
+
+    wait_for<1>(scores);
+    this->release(key_slot);
+    if (kHeld < V::kKeyDim && steps == 1 && elect()) shared.q_free[0].arrive();
+
+    const float lowest = V::kCapped ? lowest_or_positive(scores) : 0;
+    sight.apply(scores, -INFINITY);
+    if (kFirst) softmax = {};
+    const bool moved = kFirst || !softmax.fits(scores);
+    float factor[2];
+    if (moved) softmax.follow(scores, arguments.scales, arguments.slack, factor);
+    const bool mild = V::kCapped && softmax.within(arguments.series.reach, lowest);
+
+    // The next step's keys: here the barrier's latency passes while P V runs.
+    shared.full[ring.slot].wait(ring.parity);
+    wait_for<0>(out);
+    const auto weigh = [&](auto exponent) {
+      softmax.weigh(scores, exponent);
+      pack(V::kType, weights, scores);
+      pin(weights), pin(softmax.sum);  // Or they sink below the branches that follow, and no longer overlap.
+    };
+    if (!V::kCapped) {
+      weigh([&](float score, float shift) { return fmaf(score, arguments.scales.log2, -shift); });
+    } else if (mild) {
+      weigh([&](float score, float shift) { return by_series(score, arguments.series, shift); });
+    } else {
+      pin(scores);
+      weigh([&](float score, float shift) { return capped(score, arguments.scales, arguments.series, shift); });
+    }
+    this->release(value_slot);
+    if (!kFirst && moved) {
+#pragma unroll
+      for (int i = 0; i < V::kValueDim / 2; ++i) out[i] *= factor[row_of(i)];
+    }
+  }
+
+  MAGI_DEVICE void write(const Share& share, const Softmax<V::kCapped>& ended) {
+    this->write_result(V::kType, share, ended, [&] { return ended.peaks(arguments.scales); }, out);
+  }
+
+  MAGI_DEVICE void first_step(unsigned count) {
+    const auto ended = softmax;
+    const Share share = this->share_of(count - 1);
+    step<true>();
+    if (count) write(share, ended);
+#pragma unroll
+    for (float& value : out) value = 0;
+  }
+
+  MAGI_DEVICE void later_step(unsigned) { step<false>(); }
+
+  MAGI_DEVICE void end(unsigned count) {
+    start_values();
+    wait_for<0>(out);
+    write(this->share_of(count), softmax);
+  }
+};
+
+}  // namespace
+
+void launch_16bit_forward(const ForwardArguments& arguments, const Launch& launch) {
+  with_variant<64, 128, 192, 256>(launch.kind, [&]<typename V>(V) { launch_forward<Exact<V>>(arguments, launch); });
+}
+
+}  // namespace magi

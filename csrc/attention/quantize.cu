@@ -1,0 +1,249 @@
+// The memory-bound passes before an 8-bit forward: magi/kernels/quantization.py says what they compute.
+#include <math_constants.h>
+
+#include <cmath>
+
+#include "attention/launch.h"
+#include "common/error.h"
+#include "common/fragment.cuh"
+
+namespace magi {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kOwn = 16;  // The values of a row that a thread has: 8 neighbours in each half of the row.
+constexpr float kLeastReach = 1e-12f, kMostReach = 1e15f;
+
+// A thread's part of a row. The kLanes threads of a row are neighbours.
+template <int kDim>
+struct Part {
+  static constexpr int kLanes = kDim / kOwn;
+  float values[kOwn];
+
+  MAGI_DEVICE static int column(int i) { return i / 8 * (kDim / 2) + threadIdx.x % kLanes * 8 + i % 8; }
+
+  // Zeros unless `wanted`.
+  MAGI_DEVICE static Part load(const Rows& tensor, int64_t row, int head, bool wanted) {
+    const uint16_t* const first =
+        static_cast<uint16_t*>(tensor.data) + row * tensor.row_stride + head * tensor.head_stride;
+    uint4 halves[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (wanted) halves[half] = __ldg(reinterpret_cast<const uint4*>(first + column(8 * half)));
+    }
+    Part part;
+    const auto widen = [&](Half type) {
+#pragma unroll
+      for (int i = 0; i < kOwn / 2; ++i)
+        reinterpret_cast<float2*>(part.values)[i] = unpack(type, reinterpret_cast<uint32_t*>(halves)[i]);
+    };
+    tensor.type == kFp16 ? widen(kFp16) : widen(kBf16);
+    return part;
+  }
+
+  // Of a row of the scales.
+  MAGI_DEVICE static Part load(const float* scales, int head, int which) {
+    Part part;
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 4) {
+      reinterpret_cast<float4*>(part.values)[i / 4] =
+          __ldg(reinterpret_cast<const float4*>(scales + (head * kScaleRows + which) * kDim + column(i)));
+    }
+    return part;
+  }
+
+  // Flips some signs, and multiplies by Sylvester's Hadamard matrix, whose entries are 1 and -1.
+  MAGI_DEVICE void rotate() {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) values[i] *= __popc(column(i) & column(i) >> 1 & 0x15) % 2 ? -1.f : 1.f;
+#pragma unroll
+    for (int distance = 1; distance < kOwn; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const float low = values[i], high = values[i | distance];
+        if (!(i & distance)) values[i] = low + high, values[i | distance] = low - high;
+      }
+    }
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      const float sign = threadIdx.x & distance ? -1 : 1;
+#pragma unroll
+      for (float& value : values) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, distance));
+    }
+  }
+
+  MAGI_DEVICE void store(uint8_t* row, bool integers) const {
+    uint32_t words[kOwn / 4];
+#pragma unroll
+    for (int i = 0; i < kOwn / 4; ++i) {
+      const float* const four = values + 4 * i;
+      words[i] =
+          integers ? pack_int8(four[0], four[1], four[2], four[3]) : pack_e4m3(four[0], four[1], four[2], four[3]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      *reinterpret_cast<uint2*>(row + column(8 * half)) = {words[2 * half], words[2 * half + 1]};
+  }
+};
+
+// What one unit of the bytes is worth. It is positive and finite whatever `reach` is.
+MAGI_DEVICE float unit(float reach, bool integers) {
+  return fminf(fmaxf(reach, kLeastReach), kMostReach) * (integers ? 1 / kLargestInt8 : 1 / kLargestE4m3);
+}
+
+// A block takes some rows of one head, and writes [kSurveyRows, dim].
+template <int kDim>
+__global__ __launch_bounds__(kThreads) void survey(Rows k, Rows v, const bool* seen, int64_t keys, float* found) {
+  using Own = Part<kDim>;
+  constexpr int kRows = kThreads / Own::kLanes;
+  const int head = blockIdx.x % k.heads, blocks = gridDim.x / k.heads;
+  float totals[kSurveyRows][kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) totals[0][i] = totals[3][i] = 0, totals[1][i] = totals[2][i] = -INFINITY;
+  for (int64_t first = blockIdx.x / k.heads * kRows; first < keys; first += blocks * kRows) {
+    const int64_t row = first + threadIdx.x / Own::kLanes;
+    Own key = Own::load(k, row, head, row < keys);
+    const Own value = Own::load(v, row, head, row < keys);
+    const bool counts = row < keys && seen[row];
+    key.rotate();
+    if (!counts) continue;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      totals[0][i] += key.values[i], totals[1][i] = fmaxf(totals[1][i], key.values[i]);
+      totals[2][i] = fmaxf(totals[2][i], -key.values[i]), totals[3][i] = fmaxf(totals[3][i], fabsf(value.values[i]));
+    }
+  }
+
+  __shared__ float by_row[kRows][kDim + 1];
+#pragma unroll
+  for (int which = 0; which < kSurveyRows; ++which) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) by_row[threadIdx.x / Own::kLanes][Own::column(i)] = totals[which][i];
+    __syncthreads();
+    if (threadIdx.x >= kDim) continue;
+    float total = by_row[0][threadIdx.x];
+    for (int row = 1; row < kRows; ++row)
+      total = which ? fmaxf(total, by_row[row][threadIdx.x]) : total + by_row[row][threadIdx.x];
+    found[(int64_t{blockIdx.x} * kSurveyRows + which) * kDim + threadIdx.x] = total;
+  }
+}
+
+// The index of this thread's row among [tokens, heads].
+template <int kDim>
+MAGI_DEVICE int64_t own_row() {
+  return (int64_t{blockIdx.x} * kThreads + threadIdx.x) / Part<kDim>::kLanes;
+}
+
+template <int kDim>
+__global__ __launch_bounds__(kThreads) void quantize_keys(Rows k, Rows v, const bool* seen, int64_t keys,
+                                                          const float* scales, bool integers, uint8_t* k8,
+                                                          uint8_t* v8) {
+  using Own = Part<kDim>;
+  const int64_t at = own_row<kDim>(), row = at / k.heads;
+  const int head = at - row * k.heads;
+  Own key = Own::load(k, row, head, row < keys), value = Own::load(v, row, head, row < keys);
+  const bool counts = row < keys && seen[row];
+  key.rotate();
+  if (row >= keys) return;
+  const Own mean = Own::load(scales, head, kKeyMean), reach = Own::load(scales, head, kValueReach);
+  const float factor = 1 / unit(scales[(head * kScaleRows + kKeyReach) * kDim], integers);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    key.values[i] = counts ? (key.values[i] - mean.values[i]) * factor : 0;
+    value.values[i] = counts && value.values[i] != 0 ? __fdividef(value.values[i], reach.values[i]) * kLargestE4m3 : 0;
+  }
+  key.store(k8 + at * kDim, integers);
+  value.store(v8 + at * kDim, false);
+}
+
+template <int kDim>
+__global__ __launch_bounds__(kThreads) void quantize_queries(Rows q, int64_t tokens, const float* scales, bool integers,
+                                                             float scale, uint8_t* q8, float2* terms) {
+  using Own = Part<kDim>;
+  const int64_t at = own_row<kDim>(), row = at / q.heads;
+  const int head = at - row * q.heads;
+  Own query = Own::load(q, row, head, row < tokens);
+  const Own mean = Own::load(scales, head, kKeyMean);
+  const float key_unit = unit(__ldg(scales + (head * kScaleRows + kKeyReach) * kDim), integers);
+  query.rotate();
+  float reach = 0, offset = 0;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i)
+    reach = fmaxf(reach, fabsf(query.values[i])), offset += query.values[i] * mean.values[i];
+#pragma unroll
+  for (int distance = 1; distance < Own::kLanes; distance *= 2) {
+    reach = fmaxf(reach, __shfl_xor_sync(kAllLanes, reach, distance));
+    offset += __shfl_xor_sync(kAllLanes, offset, distance);
+  }
+  if (row >= tokens) return;
+  const float own_unit = unit(reach, integers), factor = 1 / own_unit, log2 = scale * (CUDART_L2E_F / kDim);
+#pragma unroll
+  for (float& value : query.values) value *= factor;
+  query.store(q8 + at * kDim, integers);
+  if (threadIdx.x % Own::kLanes == 0) terms[at] = {own_unit * key_unit * log2, offset * log2};
+}
+
+// A block turns one key tile of one head, and a thread 16 keys of 4 columns. In the result, the keys of each 16 are in
+// the order in which the forward kernel's threads hold their weights: 0, 1, 8, 9, 2, 3, 10, 11 and so on.
+template <int kDim>
+__global__ void turn_values(const uint32_t* v8, int heads, const int* edges, uint4* turned) {
+  constexpr int kChunks = kQuantizedKeys / 16;
+  const int head = blockIdx.x % heads, tile = blockIdx.x / heads, word = threadIdx.x / kChunks;
+  const int chunk = threadIdx.x % kChunks, first = edges[tile] + chunk * 16, stop = edges[tile + 1];
+  uint32_t rows[16], columns[4][4];
+#pragma unroll
+  for (int i = 0; i < 16; ++i)
+    rows[i] = first + i < stop ? __ldg(v8 + (int64_t{first + i} * heads + head) * (kDim / 4) + word) : 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      const uint32_t bytes = pair ? 0x7362 : 0x5140, near = __byte_perm(rows[2 * i], rows[2 * i + 1], bytes),
+                     far = __byte_perm(rows[2 * i + 8], rows[2 * i + 9], bytes);
+      columns[2 * pair][i] = __byte_perm(near, far, 0x5410), columns[2 * pair + 1][i] = __byte_perm(near, far, 0x7632);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    turned[((int64_t{tile} * kDim + 4 * word + i) * heads + head) * kChunks + chunk] = {columns[i][0], columns[i][1],
+                                                                                        columns[i][2], columns[i][3]};
+  }
+}
+
+unsigned blocks_for(const Rows& tensor, int64_t rows) {
+  return (rows * tensor.heads * tensor.columns / kOwn + kThreads - 1) / kThreads;
+}
+
+}  // namespace
+
+void launch_survey(Keys keys, float* found, int parts, cudaStream_t stream) {
+  const auto kernel = keys.k.columns == 64 ? survey<64> : survey<128>;
+  kernel<<<parts * keys.k.heads, kThreads, 0, stream>>>(keys.k, keys.v, keys.seen, keys.count, found);
+  check(cudaGetLastError(), "launch the survey of k and v");
+}
+
+void launch_quantize_keys(Keys keys, const float* scales, bool integers, uint8_t* k8, uint8_t* v8,
+                          cudaStream_t stream) {
+  const auto kernel = keys.k.columns == 64 ? quantize_keys<64> : quantize_keys<128>;
+  kernel<<<blocks_for(keys.k, keys.count), kThreads, 0, stream>>>(keys.k, keys.v, keys.seen, keys.count, scales,
+                                                                  integers, k8, v8);
+  check(cudaGetLastError(), "launch the quantisation of k and v");
+}
+
+void launch_quantize_queries(Rows q, int64_t tokens, const float* scales, bool integers, float scale, uint8_t* q8,
+                             float2* terms, cudaStream_t stream) {
+  const auto kernel = q.columns == 64 ? quantize_queries<64> : quantize_queries<128>;
+  kernel<<<blocks_for(q, tokens), kThreads, 0, stream>>>(q, tokens, scales, integers, scale, q8, terms);
+  check(cudaGetLastError(), "launch the quantisation of q");
+}
+
+void launch_turn_values(Rows v8, const int* edges, int tiles, void* turned, cudaStream_t stream) {
+  const int dim = 2 * v8.columns;
+  const auto kernel = dim == 64 ? turn_values<64> : turn_values<128>;
+  kernel<<<tiles * v8.heads, dim / 4 * (kQuantizedKeys / 16), 0, stream>>>(static_cast<uint32_t*>(v8.data), v8.heads,
+                                                                           edges, static_cast<uint4*>(turned));
+  check(cudaGetLastError(), "launch the turning of v");
+}
+
+}  // namespace magi

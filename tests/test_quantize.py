@@ -1,0 +1,221 @@
+"""`quantize`: how close it is to fp64, that its lse is true, and that the Hopper kernels do what the torch back end does."""
+
+import numpy as np
+import pytest
+import torch
+
+import magi
+from magi import Mask
+from magi.comm.native.transport import NativeTransport
+from magi.comm.torch_transport import TorchTransport
+from magi.kernels.hopper import sharing
+from tests import features, oracle, ranks, strategies
+from tests.parallel.cases import KINDS, assemble, in_waves, share
+
+each_format = pytest.mark.parametrize("quantize", ["int8", "fp8"])
+each_dim = pytest.mark.parametrize("dim", [64, 128])
+
+
+def draw(shape, heads=(4, 2), dim=64, dtype=torch.bfloat16, seed=0, names=()):
+    """q, k and v, with an offset in k and columns of v that differ in size; and the options."""
+    (q, k, v, *_), options = features.draw(names, shape, heads, dims=(dim, dim), dtype=dtype, seed=seed)
+    return [q, k + torch.linspace(-3, 3, dim).to(dtype), v * torch.logspace(-1, 1, dim).to(dtype)], options
+
+
+def attend(tensors, over, device="cpu", backend=None, **options):
+    backend = backend or ("torch" if device == "cpu" else "hopper")
+    options = {"stats": "lse"} | features.to(device, options)
+    results = features.attend(*(x.to(device) for x in tensors), over, backend=backend, **options)
+    return {name: x.cpu() for name, x in zip(("out", "lse", "max_logits"), results, strict=True) if x is not None}
+
+
+def exact(tensors, dense, options=None):
+    return oracle.reference(*tensors, dense, sink=(options or {}).get("sink"))
+
+
+def cosine(x, y):
+    return float(torch.cosine_similarity(x.double().flatten(), y.double().flatten(), dim=0))
+
+
+def check(results, wanted, error, lse_error):
+    """Each row's error relative to its size; the logits' absolute error; and rows without keys exactly."""
+    out, true_out = results["out"].double(), wanted["out"].double()
+    assert ((out - true_out).norm(dim=-1) <= error * true_out.norm(dim=-1)).all()
+    for name in results.keys() - {"out"}:
+        torch.testing.assert_close(results[name].double(), wanted[name].double(), rtol=0, atol=lse_error, msg=name)
+
+
+@each_dim
+@pytest.mark.parametrize("kind", ["full", "causal"])
+@pytest.mark.parametrize(("quantize", "least"), [("int8", 0.999), ("fp8", 0.997)])
+def test_cosine_to_fp64_on_normal_inputs_and_with_outliers_in_k(device, quantize, least, kind, dim):
+    mask = getattr(Mask, kind)(4096 if device == "cuda" else 1024)
+    q, k, v, *_ = features.draw([], mask.shape, (2, 1), dims=(dim, dim), dtype=torch.bfloat16)[0]
+    loud = k.float()
+    loud[..., [3, 17, 40, 62]] *= 10
+    for keys, wanted in (k, least), ((loud + 20).bfloat16(), 0.99):
+        true = exact([x.to(device) for x in (q, keys, v)], mask.to_dense())["out"].cpu()
+        found = cosine(attend([q, keys, v], mask, device, quantize=quantize)["out"], true)
+        print(f"cosine {found:.5f}")
+        assert wanted <= found < 0.9999  # The second shows that it did run in 8 bits.
+
+
+def random_case(seed, dim):
+    rng = np.random.default_rng([seed, dim])
+    mask, dense = strategies.random_mask(rng, int(rng.integers(1, 900)), square=False)
+    heads, dtype = [(4, 2), (3, 3), (7, 1), (8, 1)][rng.integers(4)], [torch.bfloat16, torch.half][seed % 2]
+    names = [name for name in ("sink", "max_logits", "batch") if rng.random() < 0.4]
+    return mask, dense, *draw(mask.shape, heads, dim, dtype, seed, names)
+
+
+@each_format
+@each_dim
+@pytest.mark.parametrize("seed", range(12))
+def test_random_masks_stay_close_whatever_unused_rows_hold(device, quantize, dim, seed):
+    mask, dense, tensors, options = random_case(seed, dim)
+    results = attend(tensors, mask, device, quantize=quantize, **options)
+    check(results, exact(tensors, dense, options), 0.3, 0.08 if quantize == "int8" else 0.25)
+
+    unused = (torch.tensor(~dense.any(axis=axis))[:, None, None] for axis in (1, 0, 0))
+    poisoned = [x.masked_fill(rows, torch.nan) for x, rows in zip(tensors, unused, strict=True)]
+    torch.testing.assert_close(attend(poisoned, mask, device, quantize=quantize, **options), results, rtol=0, atol=0)
+
+
+def check_hopper(tensors, mask, **options):
+    """They differ where a sum's order tips a rounding, and by the 13 bits of an 8-bit product's accumulator."""
+    results, wanted = (attend(tensors, mask, "cuda", backend, **options) for backend in ("hopper", "torch"))
+    check(results, wanted, 0.1, 0.03)
+    assert not results["out"].any() or cosine(results["out"], wanted["out"]) > 0.99995
+
+
+@pytest.mark.gpu
+@each_format
+@each_dim
+@pytest.mark.parametrize("seed", range(16))
+def test_hopper_has_the_arithmetic_of_the_torch_back_end(quantize, dim, seed, monkeypatch):
+    monkeypatch.setattr(sharing, "pack_size", lambda *_: 2 ** (seed // 2 % 4))
+    mask, _, tensors, options = random_case(100 + seed, dim)
+    check_hopper(tensors, mask, quantize=quantize, **options)
+
+
+@pytest.mark.gpu
+@each_format
+@each_dim
+@pytest.mark.parametrize(
+    "mask", [Mask.causal(3, 40000), Mask.documents([3000, 1, 130, 900] * 2)], ids=["pieces", "jobs"]
+)
+def test_hopper_with_split_keys_and_with_many_jobs_a_block(quantize, dim, mask):
+    tensors, _ = draw(mask.shape, (8, 2), dim)
+    check_hopper([tensors[0], tensors[1], tensors[2] + 5], mask, quantize=quantize)
+
+
+@each_format
+def test_results_merge_by_their_lse(device, quantize):
+    (q, k, v), _ = draw((200, 600))
+    k[300:] += 0.25  # Each half loses another mean.
+    halves = [
+        attend([q, k[rows], v[rows]], Mask.full(200, 300), device, quantize=quantize)
+        for rows in (slice(300), slice(300, 600))
+    ]
+    out, lse = magi.merge(*halves[0].values(), *halves[1].values())
+    check({"out": out, "lse": lse}, exact([q, k, v], np.ones((200, 600), bool)), 0.2, 0.05)
+
+
+@each_format
+def test_many_small_weights_beside_a_large_one_still_count(device, quantize):
+    q, k, v = torch.ones(1, 1, 64), torch.zeros(20000, 1, 64), torch.ones(20000, 1, 64)
+    k[0], v[0] = 14 / 8, 0  # Its weight is e^14 times the others'.
+    tensors = [x.bfloat16() for x in (q, k, v)]
+    check(
+        attend(tensors, Mask.full(1, 20000), device, quantize=quantize),
+        exact(tensors, np.ones((1, 20000), bool)),
+        0.03,
+        0.01,
+    )
+
+
+@each_format
+def test_zeros_give_equal_weights(device, quantize):
+    q, v = torch.zeros(300, 2, 128).half(), torch.full((300, 2, 128), 1000.0).half()
+    v[..., 5] = 0
+    results = attend([q, q, v], Mask.documents([300], window=3), device, quantize=quantize)
+    torch.testing.assert_close(results["out"], v)
+    torch.testing.assert_close(results["lse"].exp(), torch.arange(1.0, 301).clamp(max=3)[:, None].expand(-1, 2))
+
+
+@each_format
+@pytest.mark.parametrize("which", range(3))
+def test_a_nan_in_a_used_row_is_not_lost(device, quantize, which):
+    tensors, _ = draw((150, 150))
+    tensors[which][7, 0, 3] = torch.nan
+    assert attend(tensors, Mask.causal(150), device, quantize=quantize)["out"][7, 0].isnan().any()
+
+
+@each_format
+def test_it_compiles(device, quantize):
+    tensors, mask = [x.to(device) for x in draw((150, 150))[0]], Mask.causal(150)
+    compiled = torch.compile(magi.attention, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*tensors, mask, quantize=quantize), magi.attention(*tensors, mask, quantize=quantize))
+
+
+def run_planned(group, device, listed):
+    """Each case's rows, and the types that this rank has sent."""
+    results, sent = [], []
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in TorchTransport, NativeTransport:
+            patch.setattr(kind, "cast", lambda self, x, *rest, cast=kind.cast: sent.extend(x) or cast(self, x, *rest))
+        for mask, (q, k, v), options, arguments in listed:
+            plan = magi.plan(mask, group, heads=(q.shape[1], k.shape[1]), head_dim=q.shape[2], **arguments)
+            sent.clear()
+            local = attend(
+                [plan.dispatch(q), plan.keys.dispatch(k), plan.keys.dispatch(v)], plan, device.type, **options
+            )
+            results.append((share(plan, local), {x.dtype for x in sent}))
+    return results
+
+
+@each_format
+def test_ranks_share_their_scales_and_send_bytes(device, quantize):
+    mask = Mask.documents([500, 37, 131]).pad(9)
+    kinds = [KINDS[kind] for kind in ("stages", "nodes", "uneven-heads", "more-lanes-than-key-heads")]
+    listed = []
+    for seed, (heads, arguments) in enumerate([*kinds, ((12, 4), in_waves(4))]):
+        (q, k, v), options = draw(mask.shape, heads, 64 << seed % 2, seed=seed, names=["sink"] * (seed > 2))
+        k += torch.linspace(0, 2, len(k))[:, None, None]  # So each rank's own mean would be another.
+        k[-9:] = v[-9:] = torch.nan
+        listed.append((mask, [q, k, v], options | {"quantize": quantize}, arguments))
+    by_case = zip(*ranks.run(4, run_planned, listed, device=device), strict=True)
+    for (_, tensors, options, arguments), by_rank in zip(listed, by_case, strict=True):
+        shares, types = zip(*by_rank, strict=True)
+        # The bytes are those of one device, so only the rounding of the weights differs.
+        check(assemble(shares), attend(tensors, mask, device, **options), 0.15, 0.03)
+        wanted = {torch.uint8, torch.int8 if quantize == "int8" else torch.uint8}
+        assert set().union(*types) == wanted | (
+            {torch.bfloat16, torch.float32} if arguments["head_parallel"] > 1 else set()
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "error", "message"),
+    [
+        (None, {"quantize": "int4"}, ValueError, "quantize is 'int4'; it must be None or one of"),
+        (None, {"quantize": True}, ValueError, "quantize is True"),
+        (torch.Tensor.float, {}, TypeError, "q has type torch.float32; with quantize"),
+        (lambda x: x[..., :32], {}, ValueError, "head dims 32 and 32; with quantize both must be 64, or both 128"),
+        (torch.Tensor.requires_grad_, {}, ValueError, "q requires a gradient, but quantize is forward only"),
+        (None, {"sink": torch.zeros(4, requires_grad=True)}, ValueError, "sink requires a gradient"),
+        (None, {"softcap": 30.0}, ValueError, "softcap is given"),
+        (None, {"dropout": 0.1}, ValueError, "dropout is given"),
+        (None, {"alibi_slopes": torch.ones(4)}, ValueError, "alibi_slopes is given"),
+    ],
+)
+def test_what_it_cannot_serve_is_refused(change, options, error, message):
+    tensors = [change(x) if change else x for x in draw((8, 8))[0]]
+    with pytest.raises(error, match=message):
+        magi.attention(*tensors, Mask.causal(8), **{"quantize": "int8"} | options)
+
+
+def test_parameters_serve_without_gradients():
+    tensors = [x.requires_grad_() for x in draw((8, 8))[0]]
+    with torch.no_grad():
+        assert not magi.attention(*tensors, Mask.causal(8), quantize="int8").requires_grad
