@@ -1,4 +1,7 @@
-"""A pretrained model's perplexity on real text, with attention in bf16 and under each `quantize`. Needs no GPU."""
+"""A pretrained model's perplexity on real text, with attention in bf16 and under each `quantize`.
+
+The rest of the model runs in fp32, which a CPU is fast at.
+"""
 
 import argparse
 import math
@@ -15,9 +18,9 @@ import magi
 
 def attend(_: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, __: object, **options: Any) -> tuple[Tensor, None]:
     """transformers puts the heads before the tokens, and hands on the keywords of the model's call."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2).bfloat16() for x in (q, k, v))
     keywords = {"scale": options["scaling"], "quantize": options["quantize"], "backend": options["backend"]}
-    return magi.attention(q, k, v, options["mask"], **keywords), None
+    return magi.attention(q, k, v, options["mask"], **keywords).float(), None
 
 
 def main() -> None:
@@ -43,7 +46,7 @@ def main() -> None:
     windows = torch.tensor(ids[: args.tokens], device=device).unfold(0, args.context, args.context)
     transformers.AttentionInterface.register("quantized", attend)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.bfloat16, attn_implementation="quantized"
+        args.model, dtype=torch.float32, attn_implementation="quantized"
     )
     model.to(device).requires_grad_(False)
     print(f"{args.model}, {len(windows)} x {args.context} tokens, the {args.backend} back end on {device}")

@@ -52,10 +52,7 @@ struct Worker {
   // Makes the weights, and leaves in `scores` their derivatives by the logits before any softcap.
   MAGI_DEVICE void weigh(float (&scores)[kScores], const float (&lse)[kScores], int pattern, uint2 visible,
                          uint32_t (&weights)[kScores / 2]) const {
-    if (V::kCapped) {
-#pragma unroll
-      for (int i = 0; i < kScores; ++i) scores[i] = fast_tanh(scores[i] * arguments.scales.inner);
-    }
+    if (V::kCapped) cap(scores, arguments.scales.inner);
     // Queries past the tile's end need no mask: their lse is +inf.
     if (pattern >= 0 || keys < V::kKeys) {
       const int key = key_row() + own_lane / 4;

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -16,16 +15,6 @@ namespace {
 // A softcap of 0 is none.
 Scales scales(double scale, double softcap) {
   return {float(softcap ? scale / softcap : 0), float((softcap ? softcap : scale) * std::numbers::log2e)};
-}
-
-// The coefficients are those with the least largest error against tanh up to 1/2. Where fp32 cannot hold them, the
-// series still serves scores of 0 and -inf.
-Series series(Scales scales) {
-  const auto term = [&](double coefficient, int power) {
-    return float(coefficient * scales.log2 * std::pow(double{scales.inner}, power));
-  };
-  const Series full{0.5f / scales.inner, term(1, 1), term(-0.33185101, 3), term(0.11544149, 5)};
-  return std::isnormal(full.fifth) && std::isnormal(full.reach * full.reach) ? full : Series{0, 0, 0, 1};
 }
 
 Schedule schedule(Tensor items, Tensor runs, Tensor edges, Tensor patterns, Tensor counter, int units, int section) {
@@ -53,7 +42,7 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
   const int tokens = kForwardQueries / pack;
   const auto box_rows = [&](int dim) { return key_rows(key_dim) / (dim / kBoxColumns % 2 ? cluster : 1); };
   const Scales factors = scales(scale, softcap);
-  const float slack = kSlack / (scale * std::numbers::log2e);
+  const float slack = kSlack / factors.log2;
   const bool bytes = terms.has_value();
   const ForwardArguments arguments{
       .q = make_tile_map(rows(q), tokens),
@@ -67,7 +56,6 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
       .max_logits = data<float>(max_logits),
       .cluster = cluster,
       .scales = factors,
-      .series = softcap ? series(factors) : Series{},
       .slack = {slack, max_logits.has_value() ? 0 : slack},
       .quantization = {data<float2>(terms), data<float>(key_scales), holds_integers(q), rows(out).type},
   };

@@ -31,11 +31,12 @@ struct Sight {
     if (pattern >= 0) bits = __ldg(&schedule.patterns[pattern].threads[warp * 32 + lane()]);
   }
 
-  template <typename Score, int kCount>
-  MAGI_DEVICE void apply(Score (&scores)[kCount], Score hidden) {
-    if (pattern < 0 && keys >= 2 * kCount) return;
+  MAGI_DEVICE bool partial(int tile_keys) const { return pattern >= 0 || keys < tile_keys; }
+
+  // Completes the bits of a partial tile.
+  MAGI_DEVICE uint2 fill() {
     if (pattern < 0) bits.x = bits.y = columns_below(keys);
-    hide(scores, bits, hidden);
+    return bits;
   }
 };
 
@@ -43,6 +44,7 @@ struct Sight {
 template <typename V>
 struct Attender {
   using Shared = magi::Shared<V>;
+  static constexpr bool kLean = V::kQuantized;  // Whether the first warpgroup gives up all the registers that it can.
 
   const ForwardArguments& arguments;
   Shared& shared;
@@ -64,13 +66,13 @@ struct Attender {
   MAGI_DEVICE const Share& share_of(unsigned count) const { return shared.tasks[count % kJobsAhead].shares[warp]; }
 
   // Normalises a job's output, merges it with an earlier stage's, and writes it for good or to the state.
-  MAGI_DEVICE void write_result(Half type, const Share& share, const Totals& totals, auto peaks,
+  MAGI_DEVICE void write_result(Half type, const Share& share, const Totals& totals, auto peak,
                                 float (&out)[V::kValueDim / 2]) const {
     constexpr int kCount = V::kValueDim / 2;
     const Band band = share.band;
     const int flags = uniform(share.flags);
     if (flags < 0) return;
-    if (arguments.max_logits) raise_max_logit(arguments, band, peaks());
+    if (arguments.max_logits) raise_max_logit(arguments, band, {peak(0), peak(1)});
 
     unsigned own_lane = lane();
     if (V::kQuantized) asm volatile("" : "+r"(own_lane));  // Or addresses made from it are kept in registers.
@@ -110,25 +112,6 @@ struct Attender {
   }
 };
 
-// A step starts Q K for one key tile and P V for the one before, which may be the last job's. So a consumer's
-// `first_step(count)` also writes the result of the job before, and `end(count)` that of the last.
-template <typename Consumer>
-MAGI_DEVICE void attend(Consumer consumer) {
-  const unsigned warp = consumer.warp;
-  if (!consumer.begin(0)) return;
-  consumer.shared.full[0].wait(0);
-  if (Consumer::kTakesTurns && warp >= 4) pass_turn(1 + (warp ^ 4));
-  unsigned count = 0;
-  do {
-    consumer.first_step(count);
-#pragma unroll 1
-    while (--consumer.steps) consumer.later_step(count);
-  } while (consumer.begin(++count));
-  if (Consumer::kTakesTurns && warp < 4) await_turn(1 + warp);
-  consumer.end(count - 1);
-  wait_for_store_reads();
-}
-
 // Two consumer warpgroups of 64 rows each.
 template <typename Consumer>
 __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ ForwardArguments arguments) {
@@ -140,15 +123,16 @@ __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ F
 
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
-    give_up_registers<40>();
+    give_up_registers<Consumer::kLean ? 24 : 40>();
     if (warp == 0) {
       if (elect()) load_keys(arguments, shared);
     } else if (warp == 1) {
       start_jobs(arguments, shared);
     }
   } else {
-    take_registers<232>();
-    attend(Consumer{{arguments, shared, warp - 4, __shfl_xor_sync(kAllLanes, warp % 4 < arguments.cluster, 1)}});
+    take_registers<Consumer::kLean ? 240 : 232>();
+    Consumer{{arguments, shared, warp - 4, __shfl_xor_sync(kAllLanes, warp % 4 < arguments.cluster, 1)}}.run();
+    wait_for_store_reads();
     if (paired) cluster_sync();  // The partner's arrivals must find this block still here.
   }
 }

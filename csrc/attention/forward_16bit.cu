@@ -4,7 +4,8 @@
 namespace magi {
 namespace {
 
-// A step takes the softmax while the tensor cores work on its own products and on the other warpgroup's.
+// A step starts Q K for one key tile and P V for the one before, which may be the last job's, and takes the softmax
+// while the tensor cores work on those and on the other warpgroup's.
 template <typename V>
 struct Exact : Attender<V> {
   using Base = Attender<V>;
@@ -17,7 +18,7 @@ struct Exact : Attender<V> {
 
   uint32_t q[kHeld / 4], weights[V::kKeys / 4];
   float out[V::kValueDim / 2];
-  Softmax<V::kCapped> softmax;
+  Softmax softmax;
 
   MAGI_DEVICE bool begin(unsigned count) {
     const bool found = this->await_job(count);
@@ -50,30 +51,29 @@ struct Exact : Attender<V> {
     this->release(key_slot);
     if (kHeld < V::kKeyDim && steps == 1 && elect()) shared.q_free[0].arrive();
 
-    const float lowest = V::kCapped ? lowest_or_positive(scores) : 0;
-    sight.apply(scores, -INFINITY);
+    // Both branches have the cap, so that the maxima of a full tile are taken under its slow tanh.
     if (kFirst) softmax = {};
-    const bool moved = kFirst || !softmax.fits(scores);
+    bool moved = kFirst;
+    if (sight.partial(V::kKeys)) {
+      if (V::kCapped) cap(scores, arguments.scales.inner);
+      hide(scores, sight.fill());
+      if (V::kCapped && !kFirst) moved = !softmax.fits(scores);
+    } else if (V::kCapped) {
+      pin(scores);
+      cap(scores, arguments.scales.inner);
+      if (!kFirst) moved = !softmax.fits(scores);
+      pin(scores);
+    }
+    if (!V::kCapped && !kFirst) moved = !softmax.fits(scores);
     float factor[2];
-    if (moved) softmax.follow(scores, arguments.scales, arguments.slack, factor);
-    const bool mild = V::kCapped && softmax.within(arguments.series.reach, lowest);
+    if (moved) softmax.follow(scores, arguments.scales.log2, arguments.slack, factor);
 
     // The next step's keys: here the barrier's latency passes while P V runs.
     shared.full[ring.slot].wait(ring.parity);
     wait_for<0>(out);
-    const auto weigh = [&](auto exponent) {
-      softmax.weigh(scores, exponent);
-      pack(V::kType, weights, scores);
-      pin(weights), pin(softmax.sum);  // Or they sink below the branches that follow, and no longer overlap.
-    };
-    if (!V::kCapped) {
-      weigh([&](float score, float shift) { return fmaf(score, arguments.scales.log2, -shift); });
-    } else if (mild) {
-      weigh([&](float score, float shift) { return by_series(score, arguments.series, shift); });
-    } else {
-      pin(scores);
-      weigh([&](float score, float shift) { return capped(score, arguments.scales, arguments.series, shift); });
-    }
+    softmax.weigh(scores, arguments.scales.log2);
+    pack(V::kType, weights, scores);
+    pin(weights), pin(softmax.sum);  // Or they sink below the branches that follow, and no longer overlap.
     this->release(value_slot);
     if (!kFirst && moved) {
 #pragma unroll
@@ -81,25 +81,30 @@ struct Exact : Attender<V> {
     }
   }
 
-  MAGI_DEVICE void write(const Share& share, const Softmax<V::kCapped>& ended) {
-    this->write_result(V::kType, share, ended, [&] { return ended.peaks(arguments.scales); }, out);
+  MAGI_DEVICE void write(const Share& share, const Softmax& ended) {
+    this->write_result(V::kType, share, ended, [&](int row) { return ended.peak(row) * arguments.scales.log2; }, out);
   }
 
-  MAGI_DEVICE void first_step(unsigned count) {
-    const auto ended = softmax;
-    const Share share = this->share_of(count - 1);
-    step<true>();
-    if (count) write(share, ended);
+  MAGI_DEVICE void run() {
+    if (!begin(0)) return;
+    shared.full[0].wait(0);
+    if (kTakesTurns && warp >= 4) pass_turn(1 + (warp ^ 4));
+    unsigned count = 0;
+    do {
+      const Softmax ended = softmax;
+      const Share share = this->share_of(count - 1);
+      step<true>();
+      if (count) write(share, ended);
 #pragma unroll
-    for (float& value : out) value = 0;
-  }
+      for (float& value : out) value = 0;
+#pragma unroll 1
+      while (--steps) step<false>();
+    } while (begin(++count));
+    if (kTakesTurns && warp < 4) await_turn(1 + warp);
 
-  MAGI_DEVICE void later_step(unsigned) { step<false>(); }
-
-  MAGI_DEVICE void end(unsigned count) {
     start_values();
     wait_for<0>(out);
-    write(this->share_of(count), softmax);
+    write(this->share_of(count - 1), softmax);
   }
 };
 

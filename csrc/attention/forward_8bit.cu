@@ -6,6 +6,9 @@
 #ifndef TURNS
 #define TURNS 0
 #endif
+#ifndef PREBIAS
+#define PREBIAS 0
+#endif
 
 namespace magi {
 namespace {
@@ -21,10 +24,12 @@ struct Bytes {
 template <typename Score>
 constexpr float kBias = std::is_integral_v<Score> ? 0x1.8p23f : 0;
 constexpr int kBiasBits = 0x4b400000;
-MAGI_DEVICE int hidden_like(int) { return int(0xff800000) - kBiasBits; }
+MAGI_DEVICE int hidden_like(int) { return int(0xff800000) - (PREBIAS ? 0 : kBiasBits); }
 MAGI_DEVICE float hidden_like(float) { return -INFINITY; }
-MAGI_DEVICE float biased(int score) { return __int_as_float(score + kBiasBits); }
+MAGI_DEVICE float biased(int score) { return __int_as_float(score + (PREBIAS ? 0 : kBiasBits)); }
 MAGI_DEVICE float biased(float score) { return score; }
+
+constexpr int kScores = kQuantizedKeys / 2;  // A thread's share of a warpgroup's.
 
 // A softmax that shifts every tile anew, so that the tile's largest weight in each row is E4M3's largest number.
 struct TileSoftmax : Totals {
@@ -34,63 +39,61 @@ struct TileSoftmax : Totals {
   float scale[2];  // From scores to logits.
   float high[2] = {kLowest, kLowest};
 
-  // Moves the shift to a tile. What a row has summed so far must change by `factor`.
-  template <typename Score, int kCount>
-  MAGI_DEVICE void follow(const Score (&scores)[kCount], float (&factor)[2]) {
-    Score tops[2][2];
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      Score& top = tops[row_of(i)][i / 4 % 2];
-      top = i < 8 ? max(scores[i], scores[i + 1]) : max(max(top, scores[i]), scores[i + 1]);
-    }
-    Score top[] = {max(tops[0][0], tops[0][1]), max(tops[1][0], tops[1][1])};
-#pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2) {
-      const Score others[] = {__shfl_xor_sync(kAllLanes, top[0], distance), __shfl_xor_sync(kAllLanes, top[1], distance)};
-      top[0] = max(top[0], others[0]), top[1] = max(top[1], others[1]);
-    }
+  // Moves the shift to a tile with these largest scores. What a row has summed so far must change by `factor`.
+  MAGI_DEVICE void follow(const float (&top)[2], float (&factor)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float logit = __fmul_ru(biased(top[row]), scale[row]);
-      high[row] = fmaxf(high[row], logit);
+      const float logit = __fmul_ru(top[row], scale[row]);
       const float moved = __fsub_ru(fmaxf(logit, high[row] - kDepth), kLog2Largest);
+      high[row] = fmaxf(high[row], logit);
       factor[row] = fast_exp2(shift[row] - moved);
-      shift[row] = moved, sum[row] *= factor[row];
+      shift[row] = moved;
     }
   }
 
   // A word of the weights has two neighbouring scores of a row, and the two that lie eight keys on.
-  template <typename Score, int kCount>
-  MAGI_DEVICE void weigh(const Score (&scores)[kCount], uint32_t (&weights)[kCount / 4]) {
+  MAGI_DEVICE static void weigh(const float (&exponents)[kScores], uint32_t (&weights)[kScores / 4]) {
 #pragma unroll
-    for (int i = 0; i < kCount / 4; ++i) {
-      const int row = i % 2;
-      float four[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        four[j] = fast_exp2(fmaf(biased(scores[i / 2 * 8 + 2 * row + j / 2 * 4 + j % 2]), scale[row], -shift[row]));
-        sum[row] += four[j];
-      }
-      weights[i] = pack_e4m3(four[0], four[1], four[2], four[3]);
+    for (int i = 0; i < kScores / 4; ++i) {
+      const float* const first = exponents + i / 2 * 8 + i % 2 * 2;
+      weights[i] = pack_e4m3(fast_exp2(first[0]), fast_exp2(first[1]), fast_exp2(first[4]), fast_exp2(first[5]));
     }
   }
 };
 
-// The accumulator of an 8-bit product keeps only some 13 bits. So each P V starts afresh, and then joins the fp32 output.
+// Of this thread's two rows.
+template <typename Score>
+MAGI_DEVICE void find_tops(const Score (&scores)[kScores], float (&tops)[2]) {
+  Score parts[2][2];
+#pragma unroll
+  for (int i = 0; i < kScores; i += 2) {
+    Score& part = parts[row_of(i)][i / 4 % 2];
+    part = i < 8 ? max(scores[i], scores[i + 1]) : max(max(part, scores[i]), scores[i + 1]);
+  }
+  Score most[] = {max(parts[0][0], parts[0][1]), max(parts[1][0], parts[1][1])};
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const Score others[] = {__shfl_xor_sync(kAllLanes, most[0], distance),
+                            __shfl_xor_sync(kAllLanes, most[1], distance)};
+    most[0] = max(most[0], others[0]), most[1] = max(most[1], others[1]);
+  }
+  tops[0] = biased(most[0]), tops[1] = biased(most[1]);
+}
+
+// The products take half as long as in 16 bits, so the softmax sets the pace. A step weighs one tile while
+// Q K runs for the next, which may be the next job's, and finds that one's largest scores while P V runs.
+//
+// The accumulator of an 8-bit product keeps only some 13 bits. So each P V starts afresh, and joins an fp32 output.
 template <typename V>
 struct Quantized : Attender<V> {
   using Base = Attender<V>;
   using Base::arguments, Base::shared, Base::warp, Base::ring, Base::steps;
   using Score = V::Score;
-  static constexpr bool kTakesTurns = TURNS;
   static constexpr int kCount = V::kValueDim / 2;
 
-  uint32_t weights[V::kKeys / 8];
-  float out[kCount], fresh[kCount];
-  float factor[2];  // On `out`, when the product of `weights` joins it.
+  Score scores[kScores];
+  float top[2], out[kCount];
   TileSoftmax softmax;
-
-  MAGI_DEVICE bool begin(unsigned count) { return this->await_job(count); }
 
   // Of a row of this thread: see Quantization in launch.h.
   MAGI_DEVICE float2 row_terms(const Band& band, int row) const {
@@ -98,29 +101,49 @@ struct Quantized : Attender<V> {
     return band.has(row) ? __ldg(terms + band.span.head) : float2{1, 0};
   }
 
-  MAGI_DEVICE void absorb() {
+  MAGI_DEVICE void await_tiles() const {
+    shared.full[ring.slot].wait(ring.parity);
+    shared.full[ring.slot + 1].wait(ring.parity);
+  }
+
+  // `count` numbers the job of the next tile. Without one, the keys are zeros and the last.
+  MAGI_DEVICE void step(unsigned count) {
+    const int key_slot = ring.advance().slot, value_slot = ring.advance().slot;
+    const KeyTile tile = shared.key_tiles[key_slot];
+    float factor[2], fresh[kCount + 4];
+    softmax.follow(top, factor);
+    float exponents[kScores];
+#pragma unroll
+    for (int i = 0; i < kScores; ++i)
+      exponents[i] = fmaf(biased(scores[i]), softmax.scale[row_of(i)], -softmax.shift[row_of(i)]);
+    pin(exponents);
+    if (TURNS) await_turn(1 + warp);
+    if constexpr (PREBIAS && std::is_integral_v<Score>) fill_bias(scores, shared.bias);
+    multiply_bytes<V::kKeyDim, PREBIAS && std::is_integral_v<Score> ? kAdd : kAssign>(
+        scores, rows_of(shared.q[count % 2], warp / 4 * 64), rows_of(shared.keys(key_slot)));
+    Sight sight(arguments.schedule, tile, warp);
+    uint32_t weights[kScores / 4];
+    softmax.weigh(exponents, weights);
+    multiply_bytes(fresh, weights, rows_of(shared.values(value_slot)));
+    if (TURNS) pass_turn(1 + (warp ^ 4));
+
+    const bool arrived = shared.full[ring.slot].test(ring.parity) & shared.full[ring.slot + 1].test(ring.parity);
+    wait_for<1>(scores);
+    if (sight.partial(V::kKeys)) hide(scores, sight.fill(), hidden_like(Score{}));
+    find_tops(scores, top);
+    pin(top);
+    if (steps && !arrived) await_tiles();  // Its branch also keeps ptxas from moving the next wait up.
+    wait_for<0>(fresh);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) out[i] = fmaf(out[i], factor[row_of(i)], fresh[i]);
-  }
-
-  MAGI_DEVICE int start_values() {
-    const auto [slot, parity] = ring.advance();
-    shared.full[slot].wait(parity);
-    multiply_bytes(fresh, weights, rows_of(shared.values(slot)));
-    return slot;
-  }
-
-  // Takes a job's last P V to its end. Returns the slot of the values.
-  MAGI_DEVICE int drain() {
-    const int slot = start_values();
-    wait_for<0>(fresh);
-    absorb();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) softmax.sum[row] = fmaf(softmax.sum[row], factor[row], fresh[kCount + 2 * row]);
     pin(out);
-    return slot;
+    if (this->releases && elect())
+      shared.free[key_slot].arrive_in(warp % 4), shared.free[value_slot].arrive_in(warp % 4);
   }
 
-  MAGI_DEVICE void write(unsigned count) {
-    const Share share = this->share_of(count);
+  MAGI_DEVICE void write(const Share& share) {
     const int head = share.band.empty() ? 0 : share.band.span.head;
     const float* const reaches = arguments.quantization.scales + (head * kScaleRows + kValueReach) * V::kValueDim;
     float offset[2];
@@ -128,8 +151,9 @@ struct Quantized : Attender<V> {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       offset[row] = row_terms(share.band, row).y;
-      totals.shift[row] = fmaf(-kBias<Score>, softmax.scale[row], softmax.shift[row]) + offset[row] - softmax.kLog2Largest;
-      totals.sum[row] = softmax.sum[row] * kLargestE4m3;  // The values' factor.
+      totals.shift[row] =
+          fmaf(-kBias<Score>, softmax.scale[row], softmax.shift[row]) + offset[row] - softmax.kLog2Largest;
+      totals.sum[row] = softmax.sum[row] * (kLargestE4m3 / 4);  // The values' factor; and a quarter for each thread.
     }
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
@@ -140,67 +164,51 @@ struct Quantized : Attender<V> {
       const float high = softmax.high[row];
       return high == softmax.kLowest ? -INFINITY : fmaf(-kBias<Score>, softmax.scale[row], high) + offset[row];
     };
-    this->write_result(arguments.quantization.type, share, totals, [&] { return float2{peak(0), peak(1)}; }, out);
+    this->write_result(arguments.quantization.type, share, totals, peak, out);
   }
 
-  MAGI_DEVICE void start_scores(Score (&scores)[V::kKeys / 2], unsigned count, int slot) {
-    multiply_bytes<V::kKeyDim>(scores, rows_of(shared.q[count % 2], warp / 4 * 64), rows_of(shared.keys(slot)));
+  // Eight rows of ones follow each tile of values, so that P V also sums the weights. Each warp writes them all.
+  MAGI_DEVICE void write_ones() const {
+    constexpr uint32_t kOnes = 0x38383838;
+    for (int slot = 1; slot < shared.kSlots; slot += 2) {
+      uint4* const rows = reinterpret_cast<uint4*>(&shared.values(slot) + 1);
+      rows[lane()] = rows[32 + lane()] = {kOnes, kOnes, kOnes, kOnes};
+    }
+    if (PREBIAS) {
+      uint4* const rows = reinterpret_cast<uint4*>(shared.bias);
+      rows[lane()] = rows[32 + lane()] = {0x6a6a6a6a, 0x6a6a6a6a, 0x6a6a6a6a, 0x6a6a6a6a};       // 3072
+      rows[64 + lane()] = rows[96 + lane()] = {0x58585858, 0x58585858, 0x58585858, 0x58585858};  // 128
+    }
+    fence_async();
+    __syncwarp();
   }
 
-  // From a step's scores to its weights. `before_weights` must see to it that the last step's are no longer read.
-  MAGI_DEVICE void weigh(Score (&scores)[V::kKeys / 2], Sight& sight, unsigned count, int slot, auto before_weights) {
-    this->release(slot);
-    if (steps == 1 && elect()) shared.q_free[count % 2].arrive();
-    sight.apply(scores, hidden_like(Score{}));
-    float next[2];
-    softmax.follow(scores, next);
-    shared.full[ring.slot].wait(ring.parity);  // The next step's keys.
-    before_weights();
-    factor[0] = next[0], factor[1] = next[1];
-    softmax.weigh(scores, weights);
-    pin(weights), pin(softmax.sum);
-  }
-
-  // The registers have no room to write a result beside a product.
-  MAGI_DEVICE void first_step(unsigned count) {
-    if (kTakesTurns) await_turn(1 + warp);
-    const int key_slot = ring.advance().slot;
-    this->release(drain());
-    if (kTakesTurns) pass_turn(1 + (warp ^ 4));
-    const Band band = this->share_of(count).band;
-    const float scales[] = {row_terms(band, 0).x, row_terms(band, 1).x};
-    if (count) write(count - 1);
-    Score scores[V::kKeys / 2];
-    start_scores(scores, count, key_slot);
-    Sight sight(arguments.schedule, shared.key_tiles[key_slot], warp);
-    softmax = {{.shift = {softmax.kLowest, softmax.kLowest}}, {scales[0], scales[1]}};
-    wait_for<0>(scores);
-    weigh(scores, sight, count, key_slot, [] {});
+  // The first step of all weighs nothing of use.
+  MAGI_DEVICE void run() {
+    if (!this->await_job(0)) return;
+    write_ones();
+    await_tiles();
+    if (TURNS && warp >= 4) pass_turn(1 + (warp ^ 4));
+    bool first = true;
+#pragma unroll 1
+    for (unsigned count = 0;;) {
+      step(count);
+      if (first) {
+        const Band band = this->share_of(count).band;
+        const float scales[] = {steps ? row_terms(band, 0).x : 0, steps ? row_terms(band, 1).x : 0};
+        if (count) write(this->share_of(count - 1));
+        if (steps == 0) break;
+        softmax = {{.shift = {softmax.kLowest, softmax.kLowest}}, {scales[0], scales[1]}};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) out[i] = 0;
-  }
-
-  MAGI_DEVICE void later_step(unsigned count) {
-    if (kTakesTurns) await_turn(1 + warp);
-    const int key_slot = ring.advance().slot;
-    const KeyTile tile = shared.key_tiles[key_slot];
-    Score scores[V::kKeys / 2];
-    start_scores(scores, count, key_slot);
-    const int value_slot = start_values();
-    if (kTakesTurns) pass_turn(1 + (warp ^ 4));
-    Sight sight(arguments.schedule, tile, warp);
-    wait_for<1>(scores);
-    weigh(scores, sight, count, key_slot, [&] {
-      wait_for<0>(fresh);
-      absorb();
-    });
-    pin(out);
-    this->release(value_slot);
-  }
-
-  MAGI_DEVICE void end(unsigned count) {
-    drain();
-    write(count);
+        for (int i = 0; i < kCount; ++i) out[i] = 0;
+      }
+      first = --steps == 0;
+      if (first) {
+        if (elect()) shared.q_free[count % 2].arrive();
+        this->await_job(++count);
+      }
+    }
+    if (TURNS && warp < 4) await_turn(1 + warp);
   }
 };
 

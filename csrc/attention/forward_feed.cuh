@@ -38,11 +38,13 @@ struct Shared {
   static constexpr int kColumns = V::kQuantized ? kBoxColumns : V::kKeyDim, kQueryTiles = V::kQuantized ? 2 : 1;
   using Keys = Tile<V::kKeys, kColumns>;
   using Values = std::conditional_t<V::kQuantized, Tile<V::kValueDim, kBoxColumns>, Tile<V::kKeys, V::kValueDim>>;
-  static_assert(sizeof(Keys) == sizeof(Values) || kSlots % 2 == 0, "odd slots have room only for values");
+  static constexpr int kValueBytes = sizeof(Values) + (V::kQuantized ? 1024 : 0);  // With eight rows of ones.
+  static_assert(sizeof(Keys) == kValueBytes || kSlots % 2 == 0, "odd slots have room only for values");
 
   Tile<kForwardQueries, kColumns> q[kQueryTiles];
-  alignas(1024) uint8_t ring[kSlots * (sizeof(Keys) + sizeof(Values)) / 2];
+  alignas(1024) uint8_t ring[kSlots * (sizeof(Keys) + kValueBytes) / 2];
   Tile<16, V::kKeyDim % 128 ? 64 : 128> staging[kConsumerWarps];
+  alignas(V::kQuantized ? 1024 : 16) uint8_t bias[V::kQuantized ? 2048 : 16];
   Task tasks[kJobsAhead];
   KeyTile key_tiles[kSlots];
   int next_jobs[kJobsAhead];
@@ -58,7 +60,7 @@ struct Shared {
   }
 
   MAGI_DEVICE Keys& keys(unsigned slot) {
-    return *reinterpret_cast<Keys*>(ring + slot * sizeof(Keys) - slot / 2 * (sizeof(Keys) - sizeof(Values)));
+    return *reinterpret_cast<Keys*>(ring + slot * sizeof(Keys) - slot / 2 * (sizeof(Keys) - kValueBytes));
   }
   MAGI_DEVICE Values& values(unsigned slot) { return reinterpret_cast<Values&>(keys(slot)); }
 };
@@ -69,9 +71,8 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
   const Schedule& schedule = arguments.schedule;
   const bool paired = arguments.cluster > 1;
   const int rank = cluster_rank();
-  Cursor<kJobsAhead> messages;
-  const auto take_job = [&] {
-    const auto [message, parity] = messages.advance();
+  const auto take_job = [&](unsigned count) {
+    const unsigned asked = count - !schedule.asks, message = asked % kJobsAhead;
     Barrier& told = shared.next_job_full[message];
     int index;
     if (lane() == 0 && rank == 0) {
@@ -79,7 +80,7 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
       if (paired) send_word(1, &shared.next_jobs[message], index, told);
     } else if (lane() == 0) {
       told.arrive_expecting(sizeof(int));
-      told.wait(parity);
+      told.wait(asked / kJobsAhead & 1);
       index = shared.next_jobs[message];
     }
     return uniform(index);
@@ -90,33 +91,37 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
     shared.q_free[count % shared.kQueryTiles].wait(~(count / shared.kQueryTiles) & 1);
     return count % shared.kQueryTiles;
   };
-  for (int index = schedule.asks ? take_job() : blockIdx.x >> paired; index < job_count(schedule); ++count) {
+  for (int index = schedule.asks ? take_job(0) : blockIdx.x >> paired; index < job_count(schedule); ++count) {
     const auto [item, unit, _] = job_at(schedule, index);
     const unsigned pack = (unit << paired) + rank;
     const int warp = lane() % kConsumerWarps;
-    const Band band = Band::of(arguments.packing, Pack::at(arguments.packing, pack), item.start, item.rows, warp);
-    float4* const place = place_at(arguments.results, V::kValueDim, pack, item.tile);
-    const float sink = item.flags & kFinal ? band.sink(arguments.results) : -INFINITY;
     Task& task = shared.tasks[count % kJobsAhead];
-    if (lane() == warp) task.shares[warp] = {band, place, band.empty() ? -1 : item.flags, sink};
     // Rows that see nothing take one step over no keys, so the consumers need no special case.
     if (lane() == 0) {
       task.first_run = item.steps ? item.first_run : -1, task.skip = item.skip;
       task.key_head = pack / arguments.packing.packs, task.steps = max(item.steps, 1);
       if (item.steps) asm volatile("prefetch.global.L1 [%0];" ::"l"(schedule.runs + item.first_run));
     }
+    const Band own = Band::of(arguments.packing, Pack::at(arguments.packing, pack), item.start, item.rows, warp);
+    Share& share = task.shares[warp];
+    if (lane() == warp) {
+      share = {own, place_at(arguments.results, V::kValueDim, pack, item.tile), own.empty() ? -1 : item.flags,
+               item.flags & kFinal ? own.sink(arguments.results) : -INFINITY};
+    }
     __syncwarp();
     if (lane() == 0) shared.listed.arrive();
 
-    const bool loads = lane() == warp && band.row == 0;
-    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q[0], arguments.q, band.span);
+    // Reading the share back spares this warp's few registers.
+    const bool loads = lane() == warp && share.band.row == 0;
+    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q[0], arguments.q, share.band.span);
     const int room = await_room();
     if (lane() == 0) shared.q_full[room].arrive_expecting(sizeof(shared.q[0]));
     __syncwarp();
-    if (loads) load_tile(shared.q[room], arguments.q, band.span, shared.q_full[room], warp * 16);
+    if (loads) load_tile(shared.q[room], arguments.q, share.band.span, shared.q_full[room], warp * 16);
     shared.ending.wait(count & 1);
-    index = take_job();
-    if (item.flags & kResume && lane() == 0) prefetch_bytes(place, place_vectors(V::kValueDim) * sizeof(float4));
+    index = take_job(count + 1);
+    if (lane() == 0 && share.flags > 0 && share.flags & kResume)
+      prefetch_bytes(share.place, place_vectors(V::kValueDim) * sizeof(float4));
   }
 
   if (lane() > 0) return;
@@ -148,6 +153,7 @@ MAGI_DEVICE void load_keys(const ForwardArguments& arguments, Shared<V>& shared)
     shared.listed.wait(count & 1);
     const Task& task = shared.tasks[count % kJobsAhead];
     int left = task.steps;
+    if (V::kQuantized && left == 0 && count) load(shared.keys(ring.slot), arguments.k, {}, -1);  // It takes pairs.
     if (left == 0) return count ? load_values() : void();
     const int notice = min(left, kNotice), key_head = task.key_head;
 #pragma unroll 1

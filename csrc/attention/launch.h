@@ -23,11 +23,6 @@ struct Scales {
   float inner, log2;
 };
 
-// For scores s up to `reach` in size, that is s * (first + third * s^2 + fifth * s^4), to 1e-5 of the cap.
-struct Series {
-  float reach, first, third, fifth;
-};
-
 // How far a row's maximum may outgrow the shift of its softmax, as a power of 2.
 constexpr float kSlack = 6;
 
@@ -75,7 +70,6 @@ struct ForwardArguments {
   float* max_logits;  // [heads], or null.
   int cluster;        // 1 or 2 blocks, which take neighbouring packs and share their loads of K and V.
   Scales scales;
-  Series series;
   Slack slack;
   Quantization quantization;
 };

@@ -10,34 +10,42 @@
 namespace magi {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kTurns = 4;
 constexpr int kOwn = 16;  // The values of a row that a thread has: 8 neighbours in each half of the row.
-constexpr float kLeastReach = 1e-12f, kMostReach = 1e15f;
+constexpr float kLeastReach = 1e-12f, kMostReach = 1e15f, kLeastValue = 1e-30f;
+
+union Packed {
+  uint32_t pairs[kOwn / 2];
+  uint4 halves[2];
+};
 
 // A thread's part of a row. The kLanes threads of a row are neighbours.
 template <int kDim>
 struct Part {
-  static constexpr int kLanes = kDim / kOwn;
+  static constexpr int kLanes = kDim / kOwn, kRows = kThreads / kLanes;
   float values[kOwn];
 
   MAGI_DEVICE static int column(int i) { return i / 8 * (kDim / 2) + threadIdx.x % kLanes * 8 + i % 8; }
 
   // Zeros unless `wanted`.
-  MAGI_DEVICE static Part load(const Rows& tensor, int64_t row, int head, bool wanted) {
+  MAGI_DEVICE static Packed fetch(const Rows& tensor, int64_t row, int head, bool wanted) {
     const uint16_t* const first =
         static_cast<uint16_t*>(tensor.data) + row * tensor.row_stride + head * tensor.head_stride;
-    uint4 halves[2] = {};
+    Packed packed{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (wanted) halves[half] = __ldg(reinterpret_cast<const uint4*>(first + column(8 * half)));
+      if (wanted) packed.halves[half] = __ldg(reinterpret_cast<const uint4*>(first + column(8 * half)));
     }
+    return packed;
+  }
+
+  MAGI_DEVICE static Part widen(Packed packed, Half type) {
     Part part;
-    const auto widen = [&](Half type) {
+    const auto as = [&](Half known) {
 #pragma unroll
-      for (int i = 0; i < kOwn / 2; ++i)
-        reinterpret_cast<float2*>(part.values)[i] = unpack(type, reinterpret_cast<uint32_t*>(halves)[i]);
+      for (int i = 0; i < kOwn / 2; ++i) reinterpret_cast<float2*>(part.values)[i] = unpack(known, packed.pairs[i]);
     };
-    tensor.type == kFp16 ? widen(kFp16) : widen(kBf16);
+    type == kFp16 ? as(kFp16) : as(kBf16);
     return part;
   }
 
@@ -93,26 +101,37 @@ MAGI_DEVICE float unit(float reach, bool integers) {
 
 // A block takes some rows of one head, and writes [kSurveyRows, dim].
 template <int kDim>
-__global__ __launch_bounds__(kThreads) void survey(Rows k, Rows v, const bool* seen, int64_t keys, float* found) {
+__global__ __launch_bounds__(kThreads, 2) void survey(Keys keys, float* found) {
   using Own = Part<kDim>;
-  constexpr int kRows = kThreads / Own::kLanes;
-  const int head = blockIdx.x % k.heads, blocks = gridDim.x / k.heads;
+  constexpr int kRows = Own::kRows;
+  const int heads = keys.k.heads, head = blockIdx.x % heads, stride = gridDim.x / heads * kRows;
   float totals[kSurveyRows][kOwn];
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) totals[0][i] = totals[3][i] = 0, totals[1][i] = totals[2][i] = -INFINITY;
-  for (int64_t first = blockIdx.x / k.heads * kRows; first < keys; first += blocks * kRows) {
-    const int64_t row = first + threadIdx.x / Own::kLanes;
-    Own key = Own::load(k, row, head, row < keys);
-    const Own value = Own::load(v, row, head, row < keys);
-    const bool counts = row < keys && seen[row];
+  for (int i = 0; i < kOwn; ++i) totals[0][i] = 0, totals[1][i] = totals[2][i] = -INFINITY;
+
+  // Each turn fetches rows, and counts those of the turn before.
+  Packed next_key{}, next_value{}, sizes{};
+  bool next_counts = false;
+  for (int first = blockIdx.x / heads * kRows; first - stride < keys.count; first += stride) {
+    const Packed packed_key = next_key, packed_value = next_value;
+    const bool counts = next_counts;
+    const int row = first + threadIdx.x / Own::kLanes;
+    next_key = Own::fetch(keys.k, row, head, row < keys.count),
+    next_value = Own::fetch(keys.v, row, head, row < keys.count);
+    next_counts = row < keys.count && keys.seen[row];
+    Own key = Own::widen(packed_key, keys.k.type);
     key.rotate();
     if (!counts) continue;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       totals[0][i] += key.values[i], totals[1][i] = fmaxf(totals[1][i], key.values[i]);
-      totals[2][i] = fmaxf(totals[2][i], -key.values[i]), totals[3][i] = fmaxf(totals[3][i], fabsf(value.values[i]));
+      totals[2][i] = fmaxf(totals[2][i], -key.values[i]);
     }
+#pragma unroll
+    for (int i = 0; i < kOwn / 2; ++i) sizes.pairs[i] = __vmaxu2(sizes.pairs[i], packed_value.pairs[i] & 0x7fff7fff);
   }
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) totals[3][i] = Own::widen(sizes, keys.k.type).values[i];
 
   __shared__ float by_row[kRows][kDim + 1];
 #pragma unroll
@@ -129,59 +148,80 @@ __global__ __launch_bounds__(kThreads) void survey(Rows k, Rows v, const bool* s
   }
 }
 
-// The index of this thread's row among [tokens, heads].
+// In the next two, a block takes kTurns times as many rows of one head as it has room for.
 template <int kDim>
-MAGI_DEVICE int64_t own_row() {
-  return (int64_t{blockIdx.x} * kThreads + threadIdx.x) / Part<kDim>::kLanes;
+MAGI_DEVICE int own_row(int heads, int turn) {
+  return (blockIdx.x / heads * kTurns + turn) * Part<kDim>::kRows + threadIdx.x / Part<kDim>::kLanes;
 }
 
 template <int kDim>
-__global__ __launch_bounds__(kThreads) void quantize_keys(Rows k, Rows v, const bool* seen, int64_t keys,
-                                                          const float* scales, bool integers, uint8_t* k8,
-                                                          uint8_t* v8) {
+__global__ __launch_bounds__(kThreads) void quantize_keys(const __grid_constant__ Keys keys, const float* scales,
+                                                          bool integers, uint8_t* k8, uint8_t* v8) {
   using Own = Part<kDim>;
-  const int64_t at = own_row<kDim>(), row = at / k.heads;
-  const int head = at - row * k.heads;
-  Own key = Own::load(k, row, head, row < keys), value = Own::load(v, row, head, row < keys);
-  const bool counts = row < keys && seen[row];
-  key.rotate();
-  if (row >= keys) return;
-  const Own mean = Own::load(scales, head, kKeyMean), reach = Own::load(scales, head, kValueReach);
+  const int heads = keys.k.heads, head = blockIdx.x % heads;
+  const bool values = blockIdx.y;
+  const Rows& source = values ? keys.v : keys.k;
+  Packed packed[kTurns];
+  bool counts[kTurns];
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int row = own_row<kDim>(heads, turn);
+    packed[turn] = Own::fetch(source, row, head, row < keys.count), counts[turn] = row < keys.count && keys.seen[row];
+  }
+  Own terms = Own::load(scales, head, values ? kValueReach : kKeyMean);
   const float factor = 1 / unit(scales[(head * kScaleRows + kKeyReach) * kDim], integers);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    key.values[i] = counts ? (key.values[i] - mean.values[i]) * factor : 0;
-    value.values[i] = counts && value.values[i] != 0 ? __fdividef(value.values[i], reach.values[i]) * kLargestE4m3 : 0;
+    if (values) terms.values[i] = __fdividef(kLargestE4m3, fmaxf(terms.values[i], kLeastValue));
   }
-  key.store(k8 + at * kDim, integers);
-  value.store(v8 + at * kDim, false);
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    Own part = Own::widen(counts[turn] ? packed[turn] : Packed{}, source.type);
+    if (values) {
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) part.values[i] *= terms.values[i];
+    } else {
+      part.rotate();
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) part.values[i] = (part.values[i] - terms.values[i]) * (counts[turn] ? factor : 0);
+    }
+    const int64_t row = own_row<kDim>(heads, turn);
+    if (row < keys.count) part.store((values ? v8 : k8) + (row * heads + head) * kDim, integers && !values);
+  }
 }
 
 template <int kDim>
-__global__ __launch_bounds__(kThreads) void quantize_queries(Rows q, int64_t tokens, const float* scales, bool integers,
+__global__ __launch_bounds__(kThreads) void quantize_queries(Rows q, int tokens, const float* scales, bool integers,
                                                              float scale, uint8_t* q8, float2* terms) {
   using Own = Part<kDim>;
-  const int64_t at = own_row<kDim>(), row = at / q.heads;
-  const int head = at - row * q.heads;
-  Own query = Own::load(q, row, head, row < tokens);
+  const int heads = q.heads, head = blockIdx.x % heads;
+  Packed packed[kTurns];
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn)
+    packed[turn] = Own::fetch(q, own_row<kDim>(heads, turn), head, own_row<kDim>(heads, turn) < tokens);
   const Own mean = Own::load(scales, head, kKeyMean);
   const float key_unit = unit(__ldg(scales + (head * kScaleRows + kKeyReach) * kDim), integers);
-  query.rotate();
-  float reach = 0, offset = 0;
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i)
-    reach = fmaxf(reach, fabsf(query.values[i])), offset += query.values[i] * mean.values[i];
+  for (int turn = 0; turn < kTurns; ++turn) {
+    Own query = Own::widen(packed[turn], q.type);
+    query.rotate();
+    float reach = 0, offset = 0;
 #pragma unroll
-  for (int distance = 1; distance < Own::kLanes; distance *= 2) {
-    reach = fmaxf(reach, __shfl_xor_sync(kAllLanes, reach, distance));
-    offset += __shfl_xor_sync(kAllLanes, offset, distance);
+    for (int i = 0; i < kOwn; ++i)
+      reach = fmaxf(reach, fabsf(query.values[i])), offset += query.values[i] * mean.values[i];
+#pragma unroll
+    for (int distance = 1; distance < Own::kLanes; distance *= 2) {
+      reach = fmaxf(reach, __shfl_xor_sync(kAllLanes, reach, distance));
+      offset += __shfl_xor_sync(kAllLanes, offset, distance);
+    }
+    const float own_unit = unit(reach, integers), factor = __fdividef(1, own_unit),
+                log2 = scale * (CUDART_L2E_F / kDim);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) query.values[i] *= factor;
+    const int64_t row = own_row<kDim>(heads, turn), at = row * heads + head;
+    if (row < tokens) query.store(q8 + at * kDim, integers);
+    if (row < tokens && threadIdx.x % Own::kLanes == 0) terms[at] = {own_unit * key_unit * log2, offset * log2};
   }
-  if (row >= tokens) return;
-  const float own_unit = unit(reach, integers), factor = 1 / own_unit, log2 = scale * (CUDART_L2E_F / kDim);
-#pragma unroll
-  for (float& value : query.values) value *= factor;
-  query.store(q8 + at * kDim, integers);
-  if (threadIdx.x % Own::kLanes == 0) terms[at] = {own_unit * key_unit * log2, offset * log2};
 }
 
 // A block turns one key tile of one head, and a thread 16 keys of 4 columns. In the result, the keys of each 16 are in
@@ -212,22 +252,22 @@ __global__ void turn_values(const uint32_t* v8, int heads, const int* edges, uin
 }
 
 unsigned blocks_for(const Rows& tensor, int64_t rows) {
-  return (rows * tensor.heads * tensor.columns / kOwn + kThreads - 1) / kThreads;
+  const int together = kTurns * kThreads * kOwn / tensor.columns;
+  return (rows + together - 1) / together * tensor.heads;
 }
 
 }  // namespace
 
 void launch_survey(Keys keys, float* found, int parts, cudaStream_t stream) {
   const auto kernel = keys.k.columns == 64 ? survey<64> : survey<128>;
-  kernel<<<parts * keys.k.heads, kThreads, 0, stream>>>(keys.k, keys.v, keys.seen, keys.count, found);
+  kernel<<<parts * keys.k.heads, kThreads, 0, stream>>>(keys, found);
   check(cudaGetLastError(), "launch the survey of k and v");
 }
 
 void launch_quantize_keys(Keys keys, const float* scales, bool integers, uint8_t* k8, uint8_t* v8,
                           cudaStream_t stream) {
   const auto kernel = keys.k.columns == 64 ? quantize_keys<64> : quantize_keys<128>;
-  kernel<<<blocks_for(keys.k, keys.count), kThreads, 0, stream>>>(keys.k, keys.v, keys.seen, keys.count, scales,
-                                                                  integers, k8, v8);
+  kernel<<<dim3(blocks_for(keys.k, keys.count), 2), kThreads, 0, stream>>>(keys, scales, integers, k8, v8);
   check(cudaGetLastError(), "launch the quantisation of k and v");
 }
 

@@ -169,6 +169,10 @@ MAGI_DEVICE void multiply(float (&d)[kSums], uint32_t (&held)[kCount], Operand<k
 }
 
 // Products of bytes take 32 values of the summed index an instruction, and only operands whose rows run along it.
+#define MAGI_SUMS_72(c) MAGI_SUMS_64(c), c(d[32]), c(d[33]), c(d[34]), c(d[35])
+#define MAGI_SUMS_136(c) MAGI_SUMS_128(c), c(d[64]), c(d[65]), c(d[66]), c(d[67])
+#define MAGI_NAMES_72 MAGI_NAMES_64 ", %32, %33, %34, %35"
+#define MAGI_NAMES_136 MAGI_NAMES_128 ", %64, %65, %66, %67"
 #define MAGI_BYTES(columns, types, constraint, add, operands, ...)                                         \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #columns \
                "k32." types " {" MAGI_NAMES_##columns "}, " operands "; }"                                 \
@@ -176,18 +180,25 @@ MAGI_DEVICE void multiply(float (&d)[kSums], uint32_t (&held)[kCount], Operand<k
                : __VA_ARGS__)
 
 // A fresh product over `kDepth` values: of INT8 into integers, or of E4M3 into floats.
-template <int kDepth, typename Sum, int kLeftBytes, int kBoxBytes>
+template <int kDepth, Mode kMode, typename Sum, int kLeftBytes, int kBoxBytes>
 MAGI_DEVICE void multiply_bytes(Sum (&d)[64], Operand<kLeftBytes, false> a, Operand<kBoxBytes, false> b) {
-  open_product<kAssign>(d);
+  if (kMode == kAssign) open_product<kAssign>(d);
 #pragma unroll
   for (int step = 0; step < kDepth / 32; ++step) {
     if constexpr (std::integral<Sum>) {
-      MAGI_BYTES(128, "s32.s8.s8", "+r", "%64", "%65, %66, add", "r"(step), "l"(a.at(step)), "l"(b.at(step)));
+      MAGI_BYTES(128, "s32.s8.s8", "+r", "%64", "%65, %66, add", "r"(step + (kMode == kAdd)), "l"(a.at(step)),
+                 "l"(b.at(step)));
     } else {
       MAGI_BYTES(128, "f32.e4m3.e4m3", "+f", "%64", "%65, %66, add, 1, 1", "r"(step), "l"(a.at(step)), "l"(b.at(step)));
     }
   }
   close_product();
+}
+
+MAGI_DEVICE void fill_bias(int (&d)[64], const uint8_t* constants) {
+  open_product<kAssign>(d);
+  const uint64_t a = (shared_address(constants) & 0x3ffff) >> 4 | 1 << 16 | uint64_t{0x40000000} << 32;
+  MAGI_BYTES(128, "f32.e5m2.e5m2", "+r", "%64", "%65, %66, add, 1, 1", "r"(0), "l"(a), "l"(a + 64));
 }
 
 // A fresh product of E4M3. Word i of the fragment has four columns from 16 * (i / 2) + 4 * (lane % 4) on, of row
@@ -199,10 +210,10 @@ MAGI_DEVICE void multiply_bytes(float (&d)[kSums], uint32_t (&a)[kCount], Operan
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
 #define MAGI_INPUTS "r"(i), "r"(a[i]), "r"(a[i + 1]), "r"(a[i + 2]), "r"(a[i + 3]), "l"(b.at(i / 4))
-    if constexpr (kSums == 32) {
-      MAGI_BYTES(64, "f32.e4m3.e4m3", "+f", "%32", "{%33, %34, %35, %36}, %37, add, 1, 1", MAGI_INPUTS);
+    if constexpr (kSums == 36) {
+      MAGI_BYTES(72, "f32.e4m3.e4m3", "+f", "%36", "{%37, %38, %39, %40}, %41, add, 1, 1", MAGI_INPUTS);
     } else {
-      MAGI_BYTES(128, "f32.e4m3.e4m3", "+f", "%64", "{%65, %66, %67, %68}, %69, add, 1, 1", MAGI_INPUTS);
+      MAGI_BYTES(136, "f32.e4m3.e4m3", "+f", "%68", "{%69, %70, %71, %72}, %73, add, 1, 1", MAGI_INPUTS);
     }
 #undef MAGI_INPUTS
   }

@@ -22,7 +22,7 @@ def survey(k: Tensor, v: Tensor, seen: Tensor) -> Tensor:
 def quantize_keys(k: Tensor, v: Tensor, seen: Tensor, scales: Tensor, dtype: torch.dtype) -> Pair:
     unseen, (mean, reach, sizes) = ~seen[:, None, None], scales.unbind(1)
     k = ((_rotated(k) - mean) / _unit(reach, dtype)).masked_fill_(unseen, 0)
-    v = (v / sizes * _LARGEST[torch.uint8]).masked_fill_(unseen | (v == 0), 0)
+    v = (v * (_LARGEST[torch.uint8] / sizes.clamp_min(1e-30))).masked_fill_(unseen, 0)
     return _rounded(k, dtype), _rounded(v, torch.uint8)
 
 
@@ -35,10 +35,14 @@ def rounded_queries(q: Tensor, scales: Tensor, dtype: torch.dtype) -> Pair:
 
 
 def rounded_weights(weights: Tensor) -> Tensor:
-    """A tile's, with the values' factor of 448 taken out. Each row's largest is E4M3's largest."""
+    """A tile's. Each row's largest is E4M3's largest."""
     largest = _LARGEST[torch.uint8]
     unit = weights.amax(-1, keepdim=True).clamp_min_(1e-30) / largest
-    return widened(_rounded(weights / unit, torch.uint8)) * (unit / largest)
+    return widened(_rounded(weights / unit, torch.uint8)) * unit
+
+
+def value_units(scales: Tensor) -> Tensor:
+    return scales[:, 2] / _LARGEST[torch.uint8]
 
 
 def widened(x: Tensor) -> Tensor:

@@ -89,9 +89,9 @@ class Forward(_Pass):
                 new_max = torch.maximum(old_max, logits.amax(-1, keepdim=True))
                 reference = _finite(new_max)
                 weights, shrink = logits.sub_(reference).exp_(), _by_row((old_max - reference).exp_(), rows)
-                kept = _times(weights, self.survival(stage, block, weights))
                 if quantized:
-                    kept = torch.cat([rounding.rounded_weights(tile) for tile in kept.split(block.widths, -1)], -1)
+                    weights = torch.cat([rounding.rounded_weights(x) for x in weights.split(block.widths, -1)], -1)
+                kept = _times(weights, self.survival(stage, block, weights))
                 self.out[rows].mul_(shrink).add_(_by_row(kept @ v_tile, rows))
                 self.sum[rows].mul_(shrink).add_(_by_row(weights.sum(-1, keepdim=True), rows))
                 self.max[rows] = _by_row(new_max, rows)
@@ -99,7 +99,7 @@ class Forward(_Pass):
     def finish(self) -> tuple[Tensor, Tensor]:
         if self.options.scales is not None:
             offsets = self.offsets.masked_fill(self.sum == 0, 0)
-            self.out.mul_(self.options.scales[:, 2]).masked_fill_(~offsets.isfinite(), torch.nan)  # int8 holds no NaN.
+            self.out.mul_(rounding.value_units(self.options.scales)).masked_fill_(~offsets.isfinite(), torch.nan)  # int8 holds no NaN.
             self.max += offsets * self.options.scale
         if self.options.max_logits is not None and len(self.q):
             self.options.max_logits.copy_(self.max.amax((0, 2)))
