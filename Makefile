@@ -29,11 +29,14 @@ build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 # The build tools live in .venv, so that the install and later builds share their objects.
+# flash-attn, without its CUDA, gets a folder that only its own tests search: other libraries would try to use it.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) setuptools cmake apache-tvm-ffi
+	$(INSTALL) setuptools wheel cmake apache-tvm-ffi
 	$(INSTALL) ninja $$($(BIN)/python -c 'import setup; print(*setup.nvshmem_wheel())')
 	$(INSTALL) --no-build-isolation --editable '.[plot,examples,transformers,megatron,dev]'
+	FLASH_ATTENTION_FORCE_BUILD=TRUE FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE \
+		$(INSTALL) --no-build-isolation --no-cache-dir --no-deps --upgrade --target .venv/flash-attn flash-attn
 	touch $@
 
 clean:

@@ -1,6 +1,6 @@
 """flash-attn 2's training calls, with its arguments and results, on magi's kernels.
 
-The packed forms take the options of the unpacked ones, in the same order. All also take `sink`, as `magi.attention`.
+All also take `sink`, as `magi.attention` does.
 """
 
 from collections.abc import Sequence
@@ -88,34 +88,92 @@ def flash_attn_varlen_func(
     return _with_lse(out, lse) if return_attn_probs else out
 
 
-def flash_attn_qkvpacked_func(qkv: Tensor, *options: Any, **named: Any) -> Any:
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    sink: Tensor | None = None,
+) -> Any:
     """`flash_attn_func` of [batch, tokens, 3, heads, dim]."""
     check_dims("batch, tokens, 3, heads, dim", qkv=qkv)
     q, k, v = qkv.unbind(2)
-    return flash_attn_func(q, k, v, *options, **named)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_func(q, k, v, *options, sink=sink)
 
 
-def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *options: Any, **named: Any) -> Any:
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    sink: Tensor | None = None,
+) -> Any:
     """`flash_attn_func` with k and v as [batch, keys, 2, key heads, dim]."""
     check_dims("batch, keys, 2, key heads, dim", kv=kv)
     k, v = kv.unbind(2)
-    return flash_attn_func(q, k, v, *options, **named)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_func(q, k, v, *options, sink=sink)
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *options: Any, **named: Any
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    sink: Tensor | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` of [tokens, 3, heads, dim]."""
     check_dims("tokens, 3, heads, dim", qkv=qkv)
     q, k, v = qkv.unbind(1)
-    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, **named)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, sink=sink)
 
 
-def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *options: Any, **named: Any) -> Any:
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    sink: Tensor | None = None,
+) -> Any:
     """`flash_attn_varlen_func` with k and v as [keys, 2, key heads, dim]."""
     check_dims("keys, 2, key heads, dim", kv=kv)
     k, v = kv.unbind(1)
-    return flash_attn_varlen_func(q, k, v, *options, **named)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, sink=sink)
 
 
 def _options(
