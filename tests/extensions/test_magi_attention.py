@@ -1,4 +1,6 @@
-"""MagiAttention's calls, against its documented definitions and in programs shaped like its examples."""
+"""MagiAttention's calls, against the signatures and conventions of its source, and in programs like its examples."""
+
+import inspect
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 
+from magi_extensions import magi_attention
 from magi_extensions.magi_attention import (
     AttnMaskType,
     AttnOverlapMode,
@@ -40,6 +43,37 @@ K_RANGES = [[0, 10], [3, 11], [12, 16], [10, 18], [18, 22], [20, 29], [0, 3], [0
 TYPES = [0, 1, 1, 2, 2, 3, 0, 1]
 TOKENS = 29
 
+KEY = "num_heads_q, num_heads_kv, head_dim, pad_size, cp_group_or_mesh"
+VARLEN = f"cu_seqlens_q, cu_seqlens_k, {KEY}, causal=False, window_size=(-1, -1), dist_attn_config='CONFIG'"
+# MagiAttention's own, less the keywords in UNUSED. With `index_sparse_indices` it needs no ranges.
+SIGNATURES = {
+    "flex_flash_attn_func": "q, k, v, q_ranges, k_ranges, attn_type_map=None, *, sink=None, sink_layout='sh', "
+    "softmax_scale=None, softcap=0.0, deterministic=False, return_max_logits=False",
+    "magi_attn_flex_key": f"q_ranges, k_ranges, attn_mask_type, total_seqlen_q, total_seqlen_k, {KEY}, "
+    "dist_attn_config='CONFIG', is_same_source=True, is_q_permutable=True, is_k_permutable=True, chunk_size=None",
+    "magi_attn_varlen_key": f"{VARLEN}, chunk_size=None",
+    "magi_attn_varlen_dispatch": f"x, {VARLEN}, chunk_size=None",
+    "dispatch": "x, key, pad_value=0.0",
+    "undispatch": "x, key, is_partial_grad=False",
+    "roll": "x, shift, dim, key",
+    "calc_attn": "q, k, v, key, sink=None, softmax_scale=None, softcap=0.0, return_max_logits=False",
+    "get_position_ids": "key",
+    "get_most_recent_key": "cp_group=None",  # It requires the group.
+    "compute_pad_size": "total_seqlen_q, cp_size, chunk_size",
+    "squash_batch_dim": "x",
+    "infer_varlen_mask_from_batch": "batch_size, seq_len, device=None",  # Its default is "cuda".
+    "AttnForwardMeta": "lse, max_logits",
+}
+# The other keywords of its flex_flash_attn_func, with their defaults.
+UNUSED = {
+    "sm_margin": 0,
+    **dict.fromkeys(["q_block_size", "sparse_k_block_size"], 1),
+    **dict.fromkeys(["index_sparse_indices", "ref_block_size", "max_seqlen_q", "swap_bwd_qk_loop"]),
+    **dict.fromkeys([f"disable_{part}_atomic_reduction" for part in ("fwd", "bwd_dkv", "bwd_dq")], False),
+    **dict.fromkeys(["auto_range_merge", "range_merge", "swap_ab", "pack_gqa", "cat_gqa"], False),
+    **dict.fromkeys(["block_sparse", "index_sparse"], False),
+}
+
 
 def slices(types):
     visible = torch.zeros(TOKENS, TOKENS, dtype=torch.bool)
@@ -59,6 +93,41 @@ def summed(x, group):
 def varlen_key(edges, group, pad_size=0, **options):
     edges = torch.tensor(edges, dtype=torch.int32)
     return magi_attn_varlen_key(edges, edges, 4, 2, 8, pad_size, group, **options)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signatures_are_magiattentions(name):
+    parameters = inspect.signature(getattr(magi_attention, name)).parameters.values()
+    plain = [one.replace(annotation=one.empty) for one in parameters if one.kind != one.VAR_KEYWORD]
+    plain = [one.replace(default="CONFIG") if isinstance(one.default, DistAttnConfig) else one for one in plain]
+    assert str(inspect.Signature(plain)) == f"({SIGNATURES[name]})"
+
+
+def test_its_other_keywords_are_taken_at_their_defaults():
+    (x,), ranges = draw((8, 2, 8)), torch.tensor([[0, 8]], dtype=torch.int32)
+    arguments = x, x, x, ranges, ranges
+    assert torch.equal(flex_flash_attn_func(*arguments, **UNUSED)[0], flex_flash_attn_func(*arguments)[0])
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "value", "wide", "tall"),
+    [
+        (0, "FULL", "full", [[0, 1, 2], [0, 1, 2]], [[0, 1], [0, 1], [0, 1]]),
+        (1, "CAUSAL", "causal", [[0, 1], [0, 1, 2]], [[], [0], [0, 1]]),
+        (2, "INVCAUSAL", "inv_causal", [[0, 1, 2], [1, 2]], [[0, 1], [1], []]),
+        (3, "BICAUSAL", "bi_causal", [[0, 1], [1, 2]], [[], [], []]),
+    ],
+)
+def test_each_type_has_its_code_its_name_and_its_keys(code, name, value, wide, tall):
+    kind = AttnMaskType[name]
+    assert AttnMaskType(value) is AttnMaskType.from_int_type(code) is kind and kind.to_int_type() == code
+    q, v = torch.zeros(3, 1, 8, dtype=torch.bfloat16), torch.eye(3, 8, dtype=torch.bfloat16)[:, None]
+    for rows, keys, seen in (2, 3, wide), (3, 2, tall):
+        slices = [torch.tensor(x, dtype=torch.int32) for x in ([[0, rows]], [[0, keys]], [code])]
+        out, meta = flex_flash_attn_func(q[:rows], q[:keys], v[:keys], *slices, return_max_logits=True)
+        assert [row.nonzero().flatten().tolist() for row in out[:, 0]] == seen
+        torch.testing.assert_close(meta.lse, torch.tensor([[len(row)] for row in seen]).log())
+        assert (out.dtype, meta.max_logits.dtype, meta.max_logits.shape) == (q.dtype, torch.float32, (1,))
 
 
 @pytest.mark.parametrize(
@@ -213,6 +282,24 @@ def test_ranges_count_and_list_themselves():
     assert (ranges.size, ranges.total_seqlen, ranges.to_naive_ranges()) == (3, 8, [(0, 5), (3, 6), (6, 6)])
 
 
+def test_sorting_ranges_makes_a_copy():
+    ranges = AttnRanges.from_ranges([[3, 9], [0, 5], [3, 6]])
+    assert ranges.sort().to_naive_ranges() == [(0, 5), (3, 9), (3, 6)] and ranges[0] == (3, 9)
+
+
+def _chunks(group, device):
+    """A chunk is at most an eighth of a rank's share, rounded up: 42 tokens here."""
+    for chunk_size, padding in (16, 8), (32, 56), (512, 8), (5, 5), (None, 8):
+        config = DistAttnConfig(DispatchConfig(chunk_size=chunk_size))
+        for options in {"chunk_size": chunk_size}, {"dist_attn_config": config}:
+            key = varlen_key([0, 1000], group, **options)
+            assert (key.pad_size, len(get_position_ids(key))) == (padding, (1000 + padding) // 3)
+
+
+def test_without_a_pad_size_every_rank_gets_whole_chunks():
+    ranks.run(3, _chunks)
+
+
 def _rows(group, device):
     (x,) = draw((10, 3))
     uneven = DistAttnConfig(DispatchConfig(chunk_size=512, uneven_shard=True))
@@ -250,6 +337,7 @@ def _meshes(group, device):
     for key in keys:
         torch.testing.assert_close(_attend(q, k, v, key)[0], attention(q, k, v, torch.ones(21, 21).tril().bool())[0])
     assert get_most_recent_key() is keys[2] and get_most_recent_key(keys[1].cp_group) is keys[1]
+    assert get_most_recent_key(group) is keys[1]  # Any group of the same ranks finds it.
 
 
 def test_meshes_of_one_and_two_dimensions():
@@ -259,13 +347,14 @@ def test_meshes_of_one_and_two_dimensions():
 def _errors(group, device):
     x, ranges = torch.zeros(8, 2, 8), AttnRanges.from_cu_seqlens([0, 3, 8], 8)
     table, key = ranges.to_tensor(), varlen_key([0, 7], group)
-    flex = x, x, x, table, table
+    flex, chunked = (x, x, x, table, table), DistAttnConfig(DispatchConfig(chunk_size=2))
 
     def flex_key(kinds="full", keys=8, **options):
         return magi_attn_flex_key(ranges, ranges, kinds, 8, keys, 4, 2, 8, 0, group, **options)
 
     for message, call in {
         r"got \['index_sparse_indices'\]": lambda: flex_flash_attn_func(*flex, index_sparse_indices=table),
+        r"got \['index_sparse'\]": lambda: flex_flash_attn_func(*flex, index_sparse=True),
         "sink_layout is 'shd'": lambda: flex_flash_attn_func(*flex, sink_layout="shd"),
         r"sink has shape \(7, 2, 2\)": lambda: flex_flash_attn_func(*flex, sink=x[1:, :, :2], sink_layout="ssh"),
         r"q_ranges\[1\] is \[6, 16\]": lambda: flex_flash_attn_func(x, x, x, table * 2, table),
@@ -274,6 +363,8 @@ def _errors(group, device):
         "8 queries and 9 keys": lambda: flex_key(keys=9),
         "are False, True and True": lambda: flex_key(is_same_source=False),
         "dist_attn_config is {}": lambda: flex_key(dist_attn_config={}),
+        "chunk_size is 4, and 2 in": lambda: flex_key(dist_attn_config=chunked, chunk_size=4),
+        "chunk_size is -2": lambda: flex_key(chunk_size=-2),
         "alg is 'zigzag'": lambda: DispatchConfig(alg="zigzag"),
         "pad_size is -1": lambda: varlen_key([0, 7], group, -1),
         "cp_group_or_mesh is 512": lambda: varlen_key([0, 7], 512),

@@ -14,9 +14,11 @@ from magi_extensions.magi_attention.keys import DistAttnRuntimeKey, checked
 # Keywords that choose among MagiAttention's kernels, and change no result.
 _TUNING = frozenset(
     """auto_range_merge block_sparse cat_gqa disable_bwd_dkv_atomic_reduction disable_bwd_dq_atomic_reduction
-    disable_fwd_atomic_reduction max_seqlen_k max_seqlen_q pack_gqa range_merge ref_block_size sm_margin sparse_load
-    swap_ab swap_bwd_qk_loop""".split()  # noqa: SIM905
+    disable_fwd_atomic_reduction max_seqlen_k max_seqlen_q pack_gqa q_block_size range_merge ref_block_size sm_margin
+    sparse_k_block_size sparse_load swap_ab swap_bwd_qk_loop""".split()  # noqa: SIM905
 )
+# Keywords that would replace the ranges, with the values at which they do not.
+_OFF = {"index_sparse": False, "index_sparse_indices": None}
 
 
 @dataclass
@@ -48,7 +50,7 @@ def flex_flash_attn_func(
     Ranges on the GPU cost one synchronisation a call; on the CPU, none. `sink` is [sinks, heads] under the layout
     "sh", and [tokens, sinks, heads] under "ssh". Keywords that tune MagiAttention's kernels are accepted and unused.
     """
-    if unknown := [name for name in tuning if name not in _TUNING]:
+    if unknown := [name for name, value in tuning.items() if name not in _TUNING and value is not _OFF.get(name, ...)]:
         raise TypeError(f"flex_flash_attn_func got {unknown}; besides its own keywords it takes {sorted(_TUNING)}")
     if sink_layout not in ("sh", "ssh"):
         raise ValueError(f"sink_layout is {sink_layout!r}; it must be 'sh' or 'ssh'")

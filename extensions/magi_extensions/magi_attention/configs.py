@@ -38,7 +38,7 @@ class SequentialDispatchAlg:
 
 @dataclass(frozen=True, kw_only=True)
 class DispatchConfig:
-    """With `uneven_shard` nothing is padded. `chunk_size` is unused: magi cuts at any token."""
+    """With `uneven_shard` nothing is padded. `chunk_size` only sets the padding: magi cuts at any token."""
 
     chunk_size: int | None = None
     uneven_shard: bool = False

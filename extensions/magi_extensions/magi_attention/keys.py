@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,8 +14,11 @@ from magi_extensions._masks import to_host, window_of
 from magi_extensions.magi_attention.configs import DistAttnConfig, SequentialDispatchAlg
 from magi_extensions.magi_attention.ranges import AttnMaskType, AttnRanges
 
-# Each group's last key, with the last of all at the end.
-_recent: dict[ProcessGroup, "DistAttnRuntimeKey"] = {}
+DEFAULT_CONFIG = DistAttnConfig()
+_MIN_CHUNKS_PER_RANK = 8
+
+# The last key of each set of ranks, with the last of all at the end.
+_recent: dict[frozenset[int], "DistAttnRuntimeKey"] = {}
 
 
 class DistAttnRuntimeKey:
@@ -28,6 +32,7 @@ class DistAttnRuntimeKey:
         pad_size: int,
         group: ProcessGroup | DeviceMesh,
         config: DistAttnConfig | None,
+        chunk_size: int | None,
     ) -> None:
         tokens, keys = mask.shape
         if tokens != keys:
@@ -38,12 +43,17 @@ class DistAttnRuntimeKey:
             raise ValueError(f"pad_size is {pad_size!r}; it must be an integer of at least 0")
         if not isinstance(config, DistAttnConfig | None):
             raise TypeError(f"dist_attn_config is {config!r}; it must be this module's DistAttnConfig")
-        spread = (config or DistAttnConfig()).dispatch_config
+        spread = (config or DEFAULT_CONFIG).dispatch_config
+        chunk_size = spread.chunk_size if chunk_size is None else chunk_size
+        if spread.chunk_size not in (None, chunk_size):
+            raise ValueError(f"chunk_size is {chunk_size}, and {spread.chunk_size} in the config; the two must agree")
+        if chunk_size is not None and (not isinstance(chunk_size, int | np.integer) or chunk_size < 1):
+            raise ValueError(f"chunk_size is {chunk_size!r}; it must be None or an integer of at least 1")
 
         self.cp_group = _process_group(group)
         self.num_heads_q, self.num_heads_kv = heads
         self.head_dim = head_dim
-        self.pad_size = 0 if spread.uneven_shard else int(pad_size + -(tokens + pad_size) % self.cp_group.size())
+        self.pad_size = 0 if spread.uneven_shard else _padding(tokens, self.cp_group.size(), pad_size, chunk_size)
         self.total_seqlen_q = self.total_seqlen_k = tokens + self.pad_size
         self._tokens = tokens
         self._plan = magi.plan(
@@ -54,8 +64,9 @@ class DistAttnRuntimeKey:
             placement="contiguous" if isinstance(spread.alg, SequentialDispatchAlg) else "balanced",
             node_size=group.size(1) if isinstance(group, DeviceMesh) and group.ndim == 2 else None,
         )
-        _recent.pop(self.cp_group, None)
-        _recent[self.cp_group] = self
+        members = _members(self.cp_group)
+        _recent.pop(members, None)
+        _recent[members] = self
 
 
 def magi_attn_flex_key(
@@ -69,14 +80,13 @@ def magi_attn_flex_key(
     head_dim: int,
     pad_size: int,
     cp_group_or_mesh: ProcessGroup | DeviceMesh,
-    dist_attn_config: DistAttnConfig | None = None,
+    dist_attn_config: DistAttnConfig | None = DEFAULT_CONFIG,
     is_same_source: bool = True,
     is_q_permutable: bool = True,
     is_k_permutable: bool = True,
-    *,
     chunk_size: int | None = None,
 ) -> DistAttnRuntimeKey:
-    """The key of a mask made of slices, with one type for all or one for each. Collective. `chunk_size` is unused."""
+    """The key of a mask made of slices, with one type for all or one for each. Collective."""
     if not (is_same_source and is_q_permutable and is_k_permutable):
         raise NotImplementedError(
             f"is_same_source, is_q_permutable and is_k_permutable are {is_same_source}, {is_q_permutable} and "
@@ -86,7 +96,8 @@ def magi_attn_flex_key(
         attn_mask_type = [attn_mask_type] * len(q_ranges)
     kinds = [kind.value if isinstance(kind, AttnMaskType) else kind for kind in attn_mask_type]
     mask = Mask.from_ranges(q_ranges, k_ranges, kinds, shape=(total_seqlen_q, total_seqlen_k))
-    return DistAttnRuntimeKey(mask, (num_heads_q, num_heads_kv), head_dim, pad_size, cp_group_or_mesh, dist_attn_config)
+    heads = num_heads_q, num_heads_kv
+    return DistAttnRuntimeKey(mask, heads, head_dim, pad_size, cp_group_or_mesh, dist_attn_config, chunk_size)
 
 
 def magi_attn_varlen_key(
@@ -99,24 +110,24 @@ def magi_attn_varlen_key(
     cp_group_or_mesh: ProcessGroup | DeviceMesh,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    dist_attn_config: DistAttnConfig | None = None,
-    *,
+    dist_attn_config: DistAttnConfig | None = DEFAULT_CONFIG,
     chunk_size: int | None = None,
 ) -> DistAttnRuntimeKey:
-    """The key of packed sequences, in flash-attn's terms. Collective. `chunk_size` is unused."""
+    """The key of packed sequences, in flash-attn's terms. Collective."""
     cu_q, cu_k = to_host(cu_seqlens_q, cu_seqlens_k)
     mask = Mask.from_cu_seqlens(cu_q, cu_k, causal=causal, window=window_of(window_size))
     if tuple(window_size) != (-1, -1) and not np.array_equal(cu_q, cu_k):
         # Unlike flash-attn's, MagiAttention's window serves only as many of a sequence's last queries as it has keys.
         rows = np.stack([np.maximum(cu_q[:-1], cu_q[1:] - np.diff(cu_k)), cu_q[1:]], axis=1)
         mask &= Mask.from_ranges(rows, np.stack([cu_k[:-1], cu_k[1:]], axis=1), shape=mask.shape)
-    return DistAttnRuntimeKey(mask, (num_heads_q, num_heads_kv), head_dim, pad_size, cp_group_or_mesh, dist_attn_config)
+    heads = num_heads_q, num_heads_kv
+    return DistAttnRuntimeKey(mask, heads, head_dim, pad_size, cp_group_or_mesh, dist_attn_config, chunk_size)
 
 
 def get_most_recent_key(cp_group: ProcessGroup | None = None) -> DistAttnRuntimeKey:
-    """The last key made for `cp_group`, or for any group. With several batches in flight, pass keys along instead."""
-    for group, key in reversed(_recent.items()):
-        if cp_group is None or cp_group is group:
+    """The last key made for the ranks of `cp_group`, or for any. With several batches in flight, pass keys along."""
+    for members, key in reversed(_recent.items()):
+        if cp_group is None or (isinstance(cp_group, ProcessGroup) and _members(cp_group) == members):
             return key
     raise ValueError(f"no key has been made for cp_group {cp_group!r}; magi_attn_varlen_key makes one")
 
@@ -125,6 +136,18 @@ def checked(key: DistAttnRuntimeKey) -> DistAttnRuntimeKey:
     if not isinstance(key, DistAttnRuntimeKey):
         raise TypeError(f"key is a {type(key).__name__}; it must come from magi_attn_flex_key or magi_attn_varlen_key")
     return key
+
+
+def _padding(tokens: int, ranks: int, pad_size: int, chunk_size: int | None) -> int:
+    """`pad_size` if there is one; else up to whole chunks on every rank, which shrink when a rank has few tokens."""
+    if pad_size:
+        return int(pad_size + -(tokens + pad_size) % ranks)
+    largest = max(-(-tokens // (_MIN_CHUNKS_PER_RANK * ranks)), 1)
+    return int(-tokens % (ranks * min(chunk_size or largest, largest)))
+
+
+def _members(group: ProcessGroup) -> frozenset[int]:
+    return frozenset(dist.get_process_group_ranks(group))
 
 
 def _process_group(group: ProcessGroup | DeviceMesh) -> ProcessGroup:

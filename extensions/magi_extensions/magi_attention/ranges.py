@@ -10,12 +10,19 @@ from torch import Tensor
 
 
 class AttnMaskType(Enum):
-    """The kinds of `Mask.from_ranges`."""
+    """The kinds of `Mask.from_ranges`, in the order of their codes in `attn_type_map`."""
 
     FULL = "full"
     CAUSAL = "causal"
     INVCAUSAL = "inv_causal"
     BICAUSAL = "bi_causal"
+
+    @classmethod
+    def from_int_type(cls, int_type: int) -> "AttnMaskType":
+        return dict(enumerate(cls))[int_type]
+
+    def to_int_type(self) -> int:
+        return list(AttnMaskType).index(self)
 
 
 class AttnRange(NamedTuple):
@@ -50,6 +57,10 @@ class AttnRanges(list[AttnRange]):
     def total_seqlen(self) -> int:
         """The sum of the lengths, in which a token counts once for each range that has it."""
         return sum(end - start for start, end in self)
+
+    def sort(self) -> "AttnRanges":  # type: ignore[override]
+        """Unlike a list's, returns a sorted copy. Ranges that start together keep their order."""
+        return AttnRanges(sorted(self, key=lambda one: one.start))
 
     def to_naive_ranges(self) -> list[tuple[int, int]]:
         return [(start, end) for start, end in self]

@@ -4,21 +4,23 @@ magi's own `dispatch` and `undispatch` have exact adjoints as their backwards. M
 its gradient to be the same on every rank, which makes each of the two the other's backward.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from magi_extensions.magi_attention.keys import DistAttnRuntimeKey, checked, magi_attn_varlen_key
+from magi_extensions.magi_attention.configs import DistAttnConfig
+from magi_extensions.magi_attention.keys import DEFAULT_CONFIG, DistAttnRuntimeKey, checked, magi_attn_varlen_key
 
 Move = Callable[[Tensor], Tensor]
 
 
 def compute_pad_size(total_seqlen_q: int, cp_size: int, chunk_size: int) -> int:
-    """The tokens that fill a sequence up to whole chunks on every rank. magi needs none: `pad_size=0` will do."""
+    """The tokens that fill a sequence up to whole chunks on every rank. A key does that itself if `pad_size` is 0."""
     if cp_size < 1 or chunk_size < 1:
         raise ValueError(f"cp_size is {cp_size} and chunk_size is {chunk_size}; both must be at least 1")
     return -total_seqlen_q % (cp_size * chunk_size)
@@ -39,9 +41,23 @@ def dispatch(x: Tensor, key: DistAttnRuntimeKey, pad_value: float = 0.0) -> Tens
     return _mirrored(x, plan.dispatch, plan.undispatch)
 
 
-def magi_attn_varlen_dispatch(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, DistAttnRuntimeKey]:
+def magi_attn_varlen_dispatch(
+    x: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    num_heads_q: int,
+    num_heads_kv: int,
+    head_dim: int,
+    pad_size: int,
+    cp_group_or_mesh: dist.ProcessGroup | DeviceMesh,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    dist_attn_config: DistAttnConfig | None = DEFAULT_CONFIG,
+    chunk_size: int | None = None,
+) -> tuple[Tensor, DistAttnRuntimeKey]:
     """This rank's rows of `x`, and the key that `magi_attn_varlen_key` makes of the other arguments. Collective."""
-    key = magi_attn_varlen_key(*args, **kwargs)
+    sizes = cu_seqlens_q, cu_seqlens_k, num_heads_q, num_heads_kv, head_dim, pad_size
+    key = magi_attn_varlen_key(*sizes, cp_group_or_mesh, causal, window_size, dist_attn_config, chunk_size)
     return dispatch(x, key), key
 
 
