@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from magi.arrays import expand
-from magi.mask.slices import Integers, split
+from magi.mask.slices import Integers, split, stack
 
 
 class Schedule(NamedTuple):
@@ -56,3 +56,24 @@ def schedule(slices: Integers, q_edges: Integers, k_edges: Integers) -> Schedule
     pattern = partial.searchsorted(some0)[piece] + rank
     order = pattern.argsort(kind="stable")
     return Schedule(runs, pattern[order].searchsorted(np.arange(len(partial) + 1)), source[piece[order]])
+
+
+def transposed(by_query: Schedule, k_tiles: int) -> Schedule:
+    """The same tiles, by key tile and then by query tile.
+
+    Scheduling the mirrored slices would cut each at every key tile, and a staircase has a slice every few rows.
+    """
+    full, partial = by_query.runs[by_query.runs[:, 3] < 0], by_query.runs[by_query.runs[:, 3] >= 0]
+
+    # A key tile's runs start and stop just where a row of full tiles differs from the row before it.
+    width = k_tiles + 1
+    bounds = (full[:, :1] * width + full[:, 1:3]).ravel()
+    starts, stops = np.sort(np.concatenate([bounds, bounds + width])).reshape(-1, 2).T
+    stretch, rank = expand(stops - starts)
+    row, column = np.divmod(starts[stretch] + rank, width)
+    order = column.argsort(kind="stable")
+    opens, closes = order[::2], order[1::2]
+
+    whole = stack(column[opens], row[opens], row[closes], -1)
+    runs = np.concatenate([whole, stack(partial[:, 1], partial[:, 0], partial[:, 0] + 1, partial[:, 3])])
+    return by_query._replace(runs=runs[np.lexsort((runs[:, 1], runs[:, 0]))])

@@ -1,17 +1,20 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from magi import Mask, core
 from magi.kernels.hopper import pieces, shapes, sharing, turns, work
 from magi.kernels.interface import Stages
-from magi.kernels.schedule import Schedule, schedule
+from magi.kernels.schedule import Schedule, schedule, transposed
 from magi.kernels.tiling import partition
+from magi.kernels.triton import work as triton_work
 from tests import strategies
 
 native = pytest.mark.skipif(not core.PATH.exists(), reason="the core library is not built")
 
 
-def visits(plan, slices, outer_edges, inner_edges, transposed=False):
+def visits(plan, slices, outer_edges, inner_edges, by_key=False):
     """How often a schedule visits each pair."""
     counts = np.zeros((outer_edges[-1], inner_edges[-1]), int)
     for outer, first, stop, pattern in plan.runs:
@@ -22,7 +25,7 @@ def visits(plan, slices, outer_edges, inner_edges, transposed=False):
             continue
         assert stop == first + 1
         row, column = np.ogrid[outer_edges[outer] : outer_edges[outer + 1], inner_edges[first] : inner_edges[stop]]
-        q, k = (column, row) if transposed else (row, column)
+        q, k = (column, row) if by_key else (row, column)
         for q0, q1, k0, k1, lo, hi in slices[
             plan.members[plan.member_offsets[pattern] : plan.member_offsets[pattern + 1]]
         ]:
@@ -43,6 +46,9 @@ def test_every_visible_pair_is_visited_once(seed, tile):
     mask, dense = strategies.random_mask(rng, int(rng.integers(6 * tile[1])), square=seed % 2)
     queries, keys, plan = tiles_of(mask, tile)
     np.testing.assert_array_equal(visits(plan, mask.slices, queries.edges, keys.edges), dense)
+    by_key = transposed(plan, keys.tiles)
+    np.testing.assert_array_equal(visits(by_key, mask.slices, keys.edges, queries.edges, by_key=True), dense.T)
+    assert by_key.runs.tolist() == sorted(by_key.runs.tolist())
 
     for axis, size, used in [(queries, tile[0], dense.any(axis=1)), (keys, tile[1], dense.any(axis=0))]:
         assert np.all((np.diff(axis.edges) > 0) & (np.diff(axis.edges) <= size))
@@ -146,6 +152,21 @@ def test_documents_stay_together_and_the_longest_go_first():
 def test_tiles_follow_documents(mask, steps, partial):
     _, _, plan = tiles_of(mask, (128, 128))
     assert ((plan.runs[:, 2] - plan.runs[:, 1]).sum(), len(plan.member_offsets) - 1) == (steps, partial)
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_a_staircase_has_causal_s_steps_in_triton_and_takes_memory_by_its_slices(by_key):
+    def steps(mask):
+        queries, (keys,) = partition(Stages([mask]), (128, 128))
+        return triton_work.load_of(triton_work.stage_work(mask.slices, queries, keys, 128, 64, by_key=by_key)).total
+
+    staircase = Mask.block_causal([1 << 16], block=4)
+    tracemalloc.start()
+    try:
+        assert steps(staircase) == steps(Mask.causal(1 << 16))
+        assert tracemalloc.get_traced_memory()[1] < 20 * staircase.slices.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @native

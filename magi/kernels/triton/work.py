@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from magi.kernels.schedule import schedule
+from magi.kernels.schedule import schedule, transposed
 from magi.kernels.tiling import Axis, cut
 from magi.mask.slices import LIMIT, Integers, stack
 
@@ -44,9 +44,12 @@ class Load(NamedTuple):
 
 def stage_work(slices: Integers, queries: Axis, keys: Axis, outer: int, inner: int, *, by_key: bool) -> Work:
     if by_key:
-        slices, queries, keys = slices[:, [2, 3, 0, 1, 5, 4]] * (1, 1, 1, 1, -1, -1), keys, queries
-    outer_edges, inner_edges = _finer(queries, outer), _finer(keys, inner)
-    found, offsets, members = schedule(slices, outer_edges, inner_edges)
+        outer_edges, inner_edges = _finer(keys, outer), _finer(queries, inner)
+        found, offsets, members = transposed(schedule(slices, inner_edges, outer_edges), len(outer_edges) - 1)
+        slices = slices[:, [2, 3, 0, 1, 5, 4]] * (1, 1, 1, 1, -1, -1)
+    else:
+        outer_edges, inner_edges = _finer(queries, outer), _finer(keys, inner)
+        found, offsets, members = schedule(slices, outer_edges, inner_edges)
     tile, start, stop, partial = found[:, 0], inner_edges[found[:, 1]], inner_edges[found[:, 2]], found[:, 3] >= 0
 
     # Full tiles may be short. So a run of them becomes whole steps, and a rest whose pattern hides nothing else.
