@@ -12,6 +12,9 @@ from magi.mask.slices import LIMIT, Integers, Shape
 
 Window = int | tuple[int | None, int | None] | None
 
+# They take 48 bytes each, and the kernels' tables count them and their tiles in 32 bits.
+MOST_SLICES = 2**26
+
 
 def count(name: str, value: Any, least: int = 0) -> int:
     """A whole number from `least` up to the limit on tokens."""
@@ -19,6 +22,20 @@ def count(name: str, value: Any, least: int = 0) -> int:
     if not least <= number < LIMIT:
         raise ValueError(f"{name} is {number}; it must be at least {least} and below 2**30")
     return number
+
+
+def at_most(name: str, value: Any, most: int) -> int:
+    """A whole number from 1 to `most`."""
+    number = whole(name, value)
+    if not 1 <= number <= most:
+        raise ValueError(f"{name} is {number}; it must be at least 1 and at most {most}")
+    return number
+
+
+def slice_count(number: int) -> None:
+    """Also called before slices are made, wherever a few numbers can ask for more than memory holds."""
+    if number > MOST_SLICES:
+        raise ValueError(f"the mask needs {number} slices or more, and may have {MOST_SLICES}; use larger blocks")
 
 
 def flag(name: str, value: object) -> bool:

@@ -26,7 +26,9 @@ def banded(q_edges: Integers, k_edges: Integers, causal: bool, window: checks.Wi
 
 
 def block_causal(edges: Integers, block: int) -> Integers:
-    document, rank = expand(-(-np.diff(edges) // block))
+    blocks = -(-np.diff(edges) // block)
+    checks.slice_count(blocks.sum())
+    document, rank = expand(blocks)
     first_key = edges[document]
     start = first_key + rank * block
     stop = np.minimum(start + block, edges[document + 1])
@@ -57,6 +59,7 @@ def tree(edges: Integers, parents: Integers) -> tuple[Integers, Integers]:
 
     # All chains climb together, a chain of ancestors at a step.
     chains, ancestor = np.arange(len(heads)), parents[heads]
+    checks.slice_count(_depths(np.where(ancestor < 0, -1, chain_of[ancestor])).sum())
     while (climbing := ancestor >= 0).any():
         chains, ancestor = chains[climbing], ancestor[climbing]
         k0, k1 = start[chain_of[ancestor]], edges[ancestor + 1]
@@ -65,6 +68,14 @@ def tree(edges: Integers, parents: Integers) -> tuple[Integers, Integers]:
         order[chains, 3] = np.maximum(order[chains, 3], np.where(k0 < k1, k1 - 1, -1))
         ancestor = parents[heads[chain_of[ancestor]]]
     return np.concatenate(slices), order[start < stop]
+
+
+def _depths(parents: Integers) -> Integers:
+    """How many nodes of a forest lie on the way from each to its root, by steps that double."""
+    depths = np.ones(len(parents), np.int64)
+    while (below := parents >= 0).any():
+        depths, parents = depths + below * depths[parents], np.where(below, parents[parents], -1)
+    return depths
 
 
 def order_of(edges: Integers, first_positions: Integers | int = 0) -> Integers:

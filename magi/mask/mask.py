@@ -36,6 +36,7 @@ class Mask:
     @staticmethod
     def _of(slices: Integers, shape: Shape, order: Integers | None = None) -> Mask:
         """A mask of slices that are known to be tight and disjoint, and that nobody will change."""
+        checks.slice_count(len(slices))
         mask = object.__new__(Mask)
         mask._slices = np.ascontiguousarray(slices, np.int64).view()
         mask._slices.flags.writeable = False
@@ -148,10 +149,11 @@ class Mask:
         """The masks one after another along the diagonal, none seeing another."""
         if not isinstance(masks, Iterable):
             raise TypeError(f"masks is a {type(masks).__name__}; it must be a list of masks")
-        slices, orders, q, k = [np.empty((0, 6), np.int64)], [np.empty((0, 4), np.int64)], 0, 0
+        slices, orders, q, k, count = [np.empty((0, 6), np.int64)], [np.empty((0, 4), np.int64)], 0, 0, 0
         for index, mask in enumerate(masks):
             if not isinstance(mask, Mask):
                 raise TypeError(f"masks[{index}] is a {type(mask).__name__}; it must be a Mask")
+            checks.slice_count(count := count + len(mask.slices))
             slices.append(mask.slices + np.array([q, q, k, k, k - q, k - q]))
             if mask._order is not None:
                 orders.append(documents.shifted(mask._order, q))

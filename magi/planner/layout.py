@@ -13,11 +13,12 @@ from magi.planner.cluster import Cluster
 from magi.planner.cost import Model, Prediction, Rates
 from magi.planner.geometry import TILE
 from magi.planner.lanes import lanes_of
-from magi.planner.placement import Placement, Placer, Style, checked_style, contiguous
+from magi.planner.placement import MOST_RANKS, Placement, Placer, Style, checked_style, contiguous
 from magi.planner.routes import Stage, rank_stages
 from magi.planner.traffic import traffic
 
 _DEFAULT_CLUSTER = Cluster()
+MOST_HEADS, MOST_STAGES = 2**16, 2**10
 # A further head split is planned only if it might save this share of the time.
 LEAST_GAIN = 0.01
 
@@ -118,9 +119,10 @@ def checked_settings(
     transport: str = "auto",
     cluster: Cluster | None = None,
 ) -> Settings:
+    checks.at_most("the number of ranks", world_size, MOST_RANKS)
     if not isinstance(heads, Sequence) or len(heads) != 2:
         raise TypeError(f"heads is {heads!r}, but must be a pair (query heads, key heads)")
-    query_heads, key_heads = (checks.count(f"heads[{index}]", n, least=1) for index, n in enumerate(heads))
+    query_heads, key_heads = (checks.at_most(f"heads[{index}]", n, MOST_HEADS) for index, n in enumerate(heads))
     if query_heads % key_heads:
         raise ValueError(f"heads is {heads!r}, but the query heads must be a multiple of the key heads")
     splits = _splits(world_size, (query_heads, key_heads))
@@ -138,7 +140,7 @@ def checked_settings(
         checks.count("head_dim", head_dim, least=1),
         checked_style(placement),
         head_parallel,
-        None if stages is None else checks.count("stages", stages, least=1),
+        None if stages is None else checks.at_most("stages", stages, MOST_STAGES),
         world_size if node_size is None else min(world_size, checks.count("node_size", node_size, least=1)),
         transport,
         cluster or _DEFAULT_CLUSTER,

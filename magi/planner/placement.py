@@ -16,6 +16,7 @@ from magi.planner.work import Work, work_of
 
 Style: TypeAlias = Literal["balanced", "contiguous"]
 
+MOST_RANKS = 2**14
 # A placement that moves fewer keys is taken if the heaviest rank's work is then within this times the mean.
 TOLERATED_IMBALANCE = 1.015
 # See `pack`. A smaller one cuts fewer documents between nodes, but may leave the nodes uneven.
@@ -101,7 +102,7 @@ def place(mask: Mask, world_size: int, *, placement: Style = "balanced", node_si
 
     The result depends on the arguments alone, so every process finds the same.
     """
-    world_size = checks.count("world_size", world_size, least=1)
+    world_size = checks.at_most("world_size", world_size, MOST_RANKS)
     node_size = world_size if node_size is None else checks.count("node_size", node_size, least=1)
     return Shares(Placer(mask, checked_style(placement)).place(world_size, node_size))
 

@@ -79,8 +79,10 @@ def _legs(demand: Demand, keys: Placement, shares: Sequence[int], rank: int, gra
     owner, first = keys.owners[run], demand.node[span] * node_size
     target, far, stage = first + member, owner - owner % node_size != first, np.zeros(len(run), np.int64)
     if len(shares) > 1:
-        audience = np.packbits(wanted[span] & far[:, None], axis=1).T
-        part, stage, start, stop = _in_stages(np.array([*audience, owner, target]), start, stop, shares, grain)
+        # One number for each set of ranks. A bit a rank for every piece would be cubic in the size of a node.
+        sets = np.packbits(wanted, axis=1)
+        audience = (1 + np.unique(sets.view(f"V{sets.shape[1]}")[:, 0], return_inverse=True)[1][span]) * far
+        part, stage, start, stop = _in_stages(np.array([audience, owner, target]), start, stop, shares, grain)
         span, run, owner, first, target, far = (x[part] for x in (span, run, owner, first, target, far))
 
     # The ranks that see a piece take turns as its relay, so no rank gets a row that it does not see.

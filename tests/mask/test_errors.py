@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from magi.mask import Mask
+from magi.mask import Mask, checks
 
 
 def ranges(q_ranges, k_ranges=((0, 4),), kinds=None, shape=(128, 128)):
@@ -54,6 +54,8 @@ WRONG_VALUES = {
     "table times block is 1073741824": lambda: Mask.from_blocks(np.eye(2, dtype=bool), block=2**29),
     "total length of masks is 1073741824": lambda: Mask.concat([Mask.full(2**29)] * 2),
     "padded length is 1073741824": lambda: Mask.full(2**29).pad(2**29),
+    "needs 536870912 slices or more, and may have 67108864": lambda: Mask.block_causal([2**29], block=1),
+    "needs 5000050000 slices": lambda: Mask.tree([1] * 200_000, np.maximum(-1, (np.arange(200_000) - 1) // 2 * 2)),
     "n is -1": lambda: Mask.full(2).pad(-1),
     "| have shapes (2, 2) and (3, 3)": lambda: Mask.full(2) | Mask.full(3),
     "& have shapes (2, 2) and (2, 3)": lambda: Mask.full(2) & Mask.full(2, 3),
@@ -86,3 +88,15 @@ WRONG_TYPES = {
 def test_bad_input_is_named(message):
     with pytest.raises(ValueError if message in WRONG_VALUES else TypeError, match=re.escape(message)):
         (WRONG_VALUES | WRONG_TYPES)[message]()
+
+
+def test_no_mask_has_more_slices_than_the_limit(monkeypatch):
+    monkeypatch.setattr(checks, "MOST_SLICES", 4)
+    four = Mask.documents([2] * 4)
+    for make in (
+        lambda: Mask.documents([2] * 5),
+        lambda: Mask.concat([four] * 9),
+        lambda: Mask.from_dense(np.eye(5) > 0),
+    ):
+        with pytest.raises(ValueError, match="slices or more, and may have 4"):
+            make()

@@ -1,5 +1,7 @@
 """Head splits, stage counts and the settings' errors."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -81,6 +83,9 @@ def test_another_mask_keeps_the_placement():
         (settings, {"head_parallel": "all"}, ValueError, "head_parallel is 'all'"),
         (settings, {"head_parallel": 2.0}, TypeError, "head_parallel is 2.0"),
         (settings, {"stages": 0}, ValueError, "stages is 0"),
+        (settings, {"stages": 1025}, ValueError, "stages is 1025.*at most 1024"),
+        (settings, {"heads": (2**17, 8)}, ValueError, r"heads\[0\] is 131072.*at most 65536"),
+        (partial(checked_settings, 2**14 + 1), {"heads": (8, 8), "head_dim": 8}, ValueError, "ranks is 16385.*16384"),
         (settings, {"node_size": 0}, ValueError, "node_size is 0"),
         (settings, {"cluster": {}}, TypeError, "cluster is a dict"),
         (Cluster, {"node_gbps": 0}, ValueError, "node_gbps is 0.*positive"),

@@ -170,6 +170,7 @@ def test_any_mask_is_balanced(seed):
         (lambda: place(Mask.full(4), 2, node_size=0), ValueError, "node_size is 0"),
         (lambda: place(np.ones((4, 4), bool), 2), TypeError, "mask is a ndarray"),
         (lambda: place(Mask.full(4), 0), ValueError, "world_size is 0"),
+        (lambda: place(Mask.full(4), 2**29), ValueError, "world_size is 536870912.*at most 16384"),
         (lambda: place(Mask.full(4), 2.0), TypeError, "world_size is 2.0"),
         (lambda: place(Mask.full(4), 2).indices(2), ValueError, "rank is 2.*0 to 1"),
         (lambda: place(Mask.full(4), 2).indices(-1), ValueError, "rank is -1"),
