@@ -67,7 +67,7 @@ def _from_table(lines: list[str], used: dict[int, str], column: str | None) -> t
         raise ValueError(f"line {start} is {names[0][:40]!r}; it must be a header or a whole number of tokens")
     index = _column(names, column)
 
-    cells = []
+    cells, labelled = [], []
     for number, row in _rows(lines, start, delimiter):
         if _COMMENT.fullmatch(lines[number - 1]):
             if 0 < index < len(row) and row[index].strip():
@@ -79,7 +79,11 @@ def _from_table(lines: list[str], used: dict[int, str], column: str | None) -> t
             if len(row) <= index or "".join(row[len(names) :]).strip():
                 raise ValueError(f"line {number} has {len(row)} fields, but the header has {len(names)}")
             cells.append((f"line {number}", row[index]))
-    return _numbers(cells), names[index]
+            labelled.append(bool("".join(row[:1] if index else row[1:]).strip()))
+    lengths = _numbers(cells)
+    if len(lengths) > 2 and all(labelled[:-1]) and not labelled[-1] and lengths[-1] == sum(lengths[:-1]):
+        raise ValueError(f"{cells[-1][0]} has no label and is the sum of the others; delete it, or label it")
+    return lengths, names[index]
 
 
 def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -111,6 +111,8 @@ def test_a_column_needs_names(text):
         ("id,length\n1\n", "line 2 has 1 fields"),
         ('id,length\n"a\nb",5\nc,\n', "line 4 is ''"),
         ("id,length\n1,5\nTotal,5\n", "line 3 is a 'Total'"),
+        ("id,length,bytes\na,5,20\nb,7,30\n,12,50\n", "line 4 has no label and is the sum of the others"),
+        ("length,title\n5,a\n7,b\n12\n", "line 4 has no label and is the sum of the others"),
         ("[5, true]", "entry 2 is 'true'"),
         ("[5, [6]]", "entry 2 is '[6]'"),
         ("\n[5, 6", "not valid JSON: Expecting ',' delimiter: line 2"),
@@ -120,6 +122,11 @@ def test_a_column_needs_names(text):
 def test_what_is_wrong_or_has_two_readings_is_named(text, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         from_file(text.encode())
+
+
+@pytest.mark.parametrize("text", ["4\n4\n8", "length\n4\n4\n8", "id,length\na,4\nb,4\nc,8", "id,length\n,4\n,4\n,8"])
+def test_a_last_length_that_only_equals_the_sum_is_a_document(text):
+    assert from_file(text.encode())[0] == [4, 4, 8]
 
 
 def test_in_a_list_commas_separate_documents():
