@@ -12,9 +12,12 @@
 #include <bit>
 #include <chrono>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <map>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
@@ -143,7 +146,11 @@ using nvshmemx_uniqueid_t = cudaIpcMemHandle_t;
 using nvshmemx_init_attr_t = nvshmemx_uniqueid_t;
 inline void* heaps;
 inline int my_pe;
-inline void nvshmemx_vendor_get_version_info(int* major, int* minor, int*) { *major = 3, *minor = 4; }
+inline std::mutex network_card;
+inline std::vector<std::function<void()>> unsent;
+inline void nvshmemx_vendor_get_version_info(int* major, int* minor, int*) {
+  *major = 3, *minor = getenv("EMULATE_OTHER_NVSHMEM") ? 5 : 4;
+}
 inline int nvshmemx_init_status() { return heaps != nullptr; }
 inline int nvshmemx_get_uniqueid(nvshmemx_uniqueid_t* id) {
   void* all;
@@ -161,8 +168,16 @@ inline void nvshmemx_signal_op(uint64_t* flag, uint64_t value, int, int pe) {
 inline void nvshmemx_putmem_signal_nbi_block(char* to, char* from, size_t bytes, uint64_t* flag, uint64_t value, int op,
                                              int pe) {
   if (threadIdx.x) return;
-  memcpy(to + (pe - my_pe) * kHeapBytes, from, bytes);
-  nvshmemx_signal_op(flag, value, op, pe);
+  const auto put = [=] {
+    memcpy(to + (pe - my_pe) * kHeapBytes, from, bytes);
+    nvshmemx_signal_op(flag, value, op, pe);
+  };
+  const std::scoped_lock lock(network_card);
+  getenv("EMULATE_SLOW_PUTS") ? unsent.push_back(put) : put();
+}
+inline void nvshmem_quiet() {
+  const std::scoped_lock lock(network_card);
+  for (; !unsent.empty(); unsent.pop_back()) unsent.back()();
 }
 
 #include "common/driver.h"

@@ -1,5 +1,6 @@
 """The native transport under load and under faults. Its plain results are in test_collectives.py."""
 
+import contextlib
 import logging
 import os
 import time
@@ -260,6 +261,25 @@ def _fallback(group, device, wire, fault):
 @pytest.mark.parametrize("fault", ["library", "mapping", "trial"])
 def test_one_ranks_trouble_sends_auto_to_torch_and_makes_native_raise_on_all(fault):
     Wire("emulated", "auto").run(8, _fallback, fault)
+
+
+def _without_nvshmem(group, device, wire, fault):
+    group = torch.distributed.new_group(torch.distributed.get_process_group_ranks(group))
+    absent = RuntimeError("magi was built without NVSHMEM")
+    change, message = {
+        "none": (mock.patch.object(libraries, "network", side_effect=absent), str(absent)),
+        "another": (mock.patch.dict(os.environ, EMULATE_OTHER_NVSHMEM="1"), "NVSHMEM 3.5, but magi was built with 3.4"),
+    }[fault]
+    with mock.patch.object(meeting._post(device), "arena", None), change if group.rank() else contextlib.nullcontext():
+        with pytest.raises(RuntimeError, match=f"transport is 'native'.*on rank 1, .*{message}"):
+            Route([], group, transport="native", node_size=2)
+        route = wire.route([(0, 1, range(8))], group)
+        assert group_cast(torch.tensor([group.rank()]), route).tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("fault", ["none", "another"])
+def test_without_the_right_nvshmem_native_says_so_on_all_ranks_and_auto_works(fault):
+    Wire("emulated", "auto", 2).run(8, _without_nvshmem, fault)
 
 
 def _outside_the_arena(group, device, wire):

@@ -37,9 +37,12 @@ class Wire(NamedTuple):
     def route(self, sends, group, **more):
         return Route(sends, group, **self.arguments, **more)
 
+    def library(self):
+        return _emulated_library()[1] if self.device == "emulated" else None
+
     def run(self, world_size, function, *args):
         """Calls `function(group, device, wire, *args)` on each rank."""
-        library = _emulated_library()[1] if self.device == "emulated" else None
+        library = self.library()
         run = functools.partial(ranks.run, device="cpu" if library else self.device)
         if self.transport == "native" and self.node_size:
             run(8, _job, self, library, _start_nvshmem)  # It must start on all the workers.
@@ -63,12 +66,16 @@ def _start_nvshmem(group, device, wire):
     wire.route([], group)
 
 
+def emulation(library):
+    found = functools.partial(_load, library)
+    changes = {"node": found, "network": found, "check": id, "current_device": lambda: torch.device("cpu")}
+    return mock.patch.multiple(libraries, DEVICE_TYPE="cpu", **changes)
+
+
 def _job(group, device, wire, library, function, *args):
     with contextlib.ExitStack() as stack:
         if library:
-            found = functools.partial(_load, library)
-            changes = {"node": found, "network": found, "check": id, "current_device": lambda: torch.device("cpu")}
-            stack.enter_context(mock.patch.multiple(libraries, DEVICE_TYPE="cpu", **changes))
+            stack.enter_context(emulation(library))
         stack.enter_context(mock.patch.object(two_level, "FEW_BYTES", 64))  # Tiny cases take both ways.
         return function(group, device, wire, *args)
 

@@ -23,11 +23,17 @@ void walk_network(Bytes packed, Bytes steps) {
   launch_network_walk(transfer, unpack<Walk>(steps));
 }
 
+void drain_network(int device, int64_t stream) {
+  const DeviceScope scope(device);
+  launch_drain(reinterpret_cast<cudaStream_t>(stream));
+}
+
 }  // namespace
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(refusal, network_refusal)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(new_id, new_id)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(start, start)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(walk_network, walk_network)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(drain, drain_network)
 
 }  // namespace magi

@@ -28,6 +28,9 @@ struct NetworkWire {
   }
 };
 
+// A put returns before its data has left.
+__global__ void drain() { nvshmem_quiet(); }
+
 std::string release_name(int major, int minor) { return std::to_string(major) + "." + std::to_string(minor); }
 
 }  // namespace
@@ -61,5 +64,7 @@ void* start_network(const std::string& packed_id, int pe, int pes, int64_t bytes
 void launch_network_walk(const Transfer& transfer, const Walk& steps) {
   launch(walk<NetworkWire>, steps.blocks, kThreads, transfer.stream, transfer, steps.steps, steps.starts);
 }
+
+void launch_drain(cudaStream_t stream) { launch(drain, 1, 1, stream); }
 
 }  // namespace magi

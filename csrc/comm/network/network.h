@@ -17,4 +17,7 @@ void* start_network(const std::string& id, int pe, int pes, int64_t bytes);
 
 void launch_network_walk(const Transfer& transfer, const Walk& steps);
 
+// Ends when all that this process has put has arrived. Not collective.
+void launch_drain(cudaStream_t stream);
+
 }  // namespace magi

@@ -55,6 +55,8 @@ class Exchange:
         if self._closings != post.closings:
             self._programs, self._closings = {}, post.closings
         if row_bytes not in self._programs:
+            if post.ended and len(self._link.near) > 1:
+                raise RuntimeError("this route's or plan's process group was destroyed; make it anew on the new one")
             refuse_capture(post.device)
             self._programs[row_bytes] = Program(self._traffic, row_bytes, self._link, self._options)
         return self._programs[row_bytes]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from magi.comm.native import libraries, programs
+from magi.comm.native import libraries, lifetime, programs
 from magi.comm.native.arena import Arena
 from magi.comm.native.exchange import Exchange
 from magi.comm.native.post import Connection, Post
@@ -26,8 +26,6 @@ from magi.comm.transport import Options
 TRIAL_TIMEOUT = 30.0
 
 _log = logging.getLogger("magi.comm")
-_ALONE = type("Alone", (), {})  # Stands for None, which cannot be a weak key.
-_posts: WeakKeyDictionary[object, Post] = WeakKeyDictionary()
 _groups: WeakKeyDictionary[object, dict[tuple[str, int], Connection | str]] = WeakKeyDictionary()
 
 
@@ -37,7 +35,7 @@ class _Refusal(Exception):
 
 def connect(group: ProcessGroup | None, device: torch.device | None, options: Options) -> Connection | None:
     """None where "auto" leaves all to torch.distributed. Collective the first time; `device=None` is the current."""
-    known, key = _groups.setdefault(group or _ALONE, {}), (options.transport, options.node_size)
+    known, key = _groups.setdefault(group or lifetime.ALONE, {}), (options.transport, options.node_size)
     if key not in known:
         if device:
             refuse_capture(device)
@@ -56,7 +54,7 @@ def connect(group: ProcessGroup | None, device: torch.device | None, options: Op
 
 def close(group: ProcessGroup | None) -> None:
     """Frees the slots among the group's ranks, unless a graph of any group may still use them. Collective."""
-    for link in _groups.get(group or _ALONE, {}).values():
+    for link in _groups.get(group or lifetime.ALONE, {}).values():
         if not isinstance(link, str):
             post, ranks = link.post, link.job_ranks.tolist()
             if post.stream:
@@ -73,13 +71,15 @@ def close(group: ProcessGroup | None) -> None:
 
 def _meet(group: ProcessGroup | None, device: torch.device | None, options: Options) -> Connection:
     def introduce() -> list[Any]:
-        post = _post(device or libraries.current_device())
+        post = _post(device)
         if post.stream:
             post.stream.synchronize()  # Or the trial would spend its time behind another group's transfer.
         return [_machine(), post.slots.card(), post.arena and [post.arena.name, post.arena.pe]]
 
     machines, cards, arenas = zip(*_together(introduce, group), strict=True)
-    post = _posts[dist.group.WORLD or _ALONE]
+    post = lifetime.post_on(device or libraries.current_device())
+    if group:
+        lifetime.free_ended()
     alone = [dist.get_rank() if dist.is_initialized() else 0]
     rank, ranks, name = (
         (group.rank(), dist.get_process_group_ranks(group), group.group_name) if group else (0, alone, "")
@@ -102,10 +102,10 @@ def _meet(group: ProcessGroup | None, device: torch.device | None, options: Opti
     return link
 
 
-def _post(device: torch.device) -> Post:
+def _post(device: torch.device | None) -> Post:
+    device = device or libraries.current_device()
     libraries.check(device)
-    job = dist.group.WORLD or _ALONE
-    post = _posts[job] = _posts.get(job) or Post(device)
+    post = lifetime.post_on(device)
     post.check()
     if post.device != device:
         raise RuntimeError(f"it serves one GPU a process, which is {post.device} and not {device}")

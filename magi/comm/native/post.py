@@ -31,6 +31,11 @@ class Post:
         self.arena: Arena | None = None
         self.captured = False  # Whether a graph holds the addresses of slots.
         self.closings = 0  # Addresses from before the last are stale.
+        self.ended = False  # Whether its job's process group has given way to another.
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._seen[0])
 
     def check(self) -> None:
         """Raises if a kernel has given up. It does not wait for those under way."""

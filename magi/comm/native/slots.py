@@ -81,6 +81,17 @@ class Slots:
             while self._peers[rank].inboxes:
                 self._library.release(self._device, self._peers[rank].inboxes.popitem()[1])
 
+    def leave(self) -> None:
+        """Unmaps all that is the peers', for good."""
+        self.unmap(self._peers)
+        for peer in self._peers.values():
+            self._library.unmap(self._device, peer.channels)
+
+    def free_all(self) -> None:
+        """Only after the peers have left."""
+        self.free(self._peers)
+        self._library.release(self._device, self._channels)
+
     def _allocate(self, size: int) -> int:
         address: int = self._library.allocate(self._device, size)
         if not address:

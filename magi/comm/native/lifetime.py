@@ -1,0 +1,68 @@
+"""Keeps the process's post from one default process group to the next, and lets its transfers end at exit."""
+
+import atexit
+import sys
+import time
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from magi.comm.native import libraries
+from magi.comm.native.post import Post
+
+# An exit waits this many seconds for transfers under way. Their own timeout may be half an hour.
+EXIT_TIMEOUT = 30.0
+
+ALONE = type("Alone", (), {})  # Stands for no group, since None takes no weak reference.
+_present: tuple[weakref.ref[object], Post] | None = None
+_ended: list[Post] = []
+
+
+def post_on(device: torch.device) -> Post:
+    """The post of the present job. A new job's ranks have new numbers, so it gets a new one."""
+    global _present
+    job = dist.group.WORLD or ALONE
+    if not _present or _present[0]() is not job:
+        post = Post(device)
+        if _present:
+            _hand_over(_present[1], post)
+        _present = weakref.ref(job), post
+    return _present[1]
+
+
+def _hand_over(old: Post, new: Post) -> None:
+    if old.stream:
+        torch.cuda.synchronize(old.device)
+    old.ended, old.closings = True, old.closings + 1
+    if old.device == new.device and not old.failed:
+        new.arena = old.arena  # NVSHMEM starts only once.
+    if not old.captured:
+        old.slots.leave()
+        _ended.append(old)
+
+
+def free_ended() -> None:
+    """Frees earlier jobs' buffers. For when the ranks have met again, and so have unmapped them."""
+    while _ended:
+        _ended.pop().slots.free_all()
+
+
+@atexit.register
+def _drain() -> None:
+    """The host runs ahead of the GPU, and that of the network card, so a rank could leave with a message unsent."""
+    if not _present or _present[1].failed or hasattr(sys, "last_value"):
+        return  # After an uncaught exception the other ranks may never come.
+    post, deadline = _present[1], time.monotonic() + EXIT_TIMEOUT
+    if _ends(post, deadline) and post.arena:
+        libraries.network().drain(post.index, post.stream.cuda_stream if post.stream else 0)
+        _ends(post, deadline)
+    post.check()
+
+
+def _ends(post: Post, deadline: float) -> bool:
+    while post.stream and not post.stream.query():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.001)
+    return True
