@@ -1,15 +1,12 @@
 """Times what the host does for the Hopper kernel: a new mask's schedules, and a call with a known mask."""
 
 import argparse
-import json
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from time import perf_counter
 
-import numpy as np
 import torch
 
 import magi
@@ -17,7 +14,7 @@ from magi.kernels import hopper
 from magi.kernels.hopper.program import BackwardProgram, ForwardProgram, program
 from magi.kernels.hopper.shapes import shape_for
 from magi.kernels.interface import Options, Stages
-from workloads import Workload, kernel_workloads
+from workloads import corpus, kernel_workloads
 
 HEADS = 32, 8
 
@@ -39,13 +36,6 @@ def prepare(make_mask: Callable[[], magi.Mask], like: torch.Tensor) -> None:
     stages, shape = Stages([make_mask()]), shape_for(128, 128)
     program(ForwardProgram, stages, like, shape, *HEADS)
     program(BackwardProgram, stages, like, shape, False)[0].sharing(0, *HEADS)
-
-
-def corpus(tokens: int) -> Workload:
-    """Documents drawn from the lengths of the planner's corpus case."""
-    case = json.loads(Path(__file__).with_name("workloads.json").read_text())["planner"]["docs-corpus/64"]
-    ends = np.random.default_rng(0).choice(case["lengths"], tokens // 100).cumsum()
-    return Workload("documents", np.diff([0, *ends[ends < tokens], tokens]).tolist())
 
 
 def call_times(calls: int = 100) -> dict[str, float]:

@@ -42,3 +42,10 @@ class Workload(workload.Workload):
 def kernel_workloads() -> dict[str, Workload]:
     entries = json.loads(Path(__file__).with_name("workloads.json").read_text())["kernel"]
     return {name: Workload(**entry) for name, entry in entries.items()}
+
+
+def corpus(tokens: int, seed: int = 0) -> Workload:
+    """Documents drawn from the lengths of the planner's corpus case."""
+    case = json.loads(Path(__file__).with_name("workloads.json").read_text())["planner"]["docs-corpus/64"]
+    ends = np.random.default_rng(seed).choice(case["lengths"], tokens // 100).cumsum()
+    return Workload("documents", np.diff([0, *ends[ends < tokens], tokens]).tolist())
