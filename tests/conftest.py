@@ -1,4 +1,4 @@
-"""The `gpu` marker and the `device` fixture."""
+"""The `gpu` marker, the option `--long` and the `device` fixture."""
 
 import functools
 
@@ -15,6 +15,10 @@ def _why_no_gpu():
         return "no CUDA GPU"
     q = torch.zeros(1, 1, 128, dtype=torch.bfloat16, device="cuda")
     return hopper.refusal(q, q, q, Options(1.0))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the tests that are cut short for time at full length")
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,5 @@
 """Calls with any of attention's options, and the same options as the oracle takes them."""
 
-import functools
-
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -53,9 +51,8 @@ def run(over, tensors, options, backend="torch", *, function=attend, seed=SEED):
     )
 
 
-def repeat(runs, over, tensors, options):
-    """The results of deterministic runs on the fastest back ends, which must all have the same bits."""
-    call = functools.partial(run, over, tensors, options | {"deterministic": True}, "auto")
+def repeat(runs, call):
+    """The results of `call()`, which must have the same bits in every run."""
     first = call()
     for _ in range(runs - 1):
         gaps = {name: (x - first[name]).abs().max() for name, x in call().items() if not torch.equal(x, first[name])}

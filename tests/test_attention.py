@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import weakref
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -20,62 +19,12 @@ from magi.kernels import ops
 from magi.kernels.interface import Options
 from magi.parallel import ops as parallel_ops
 from tests import oracle, strategies
-
-gpu = pytest.mark.gpu
-
-
-class Target(NamedTuple):
-    """A back end on a device, with the type and head dim that tests use unless they say otherwise."""
-
-    device: str
-    backend: str
-    dtype: torch.dtype
-    dim: int
-
-    def draw(self, shape, heads=(4, 2), v_dim=None, seed=0):
-        """Returns q, k, v, dout and dlse."""
-        generator = torch.Generator(self.device).manual_seed(seed)
-        rows, keys, v_dim = (shape[0], heads[0]), (shape[1], heads[1]), v_dim or self.dim
-        shapes = (*rows, self.dim), (*keys, self.dim), (*keys, v_dim), (*rows, v_dim), rows
-        return [torch.randn(size, generator=generator, device=self.device, dtype=self.dtype) for size in shapes]
-
-    def attend(self, mask, **options):
-        def call(q, k, v):
-            out, stats = magi.attention(q, k, v, mask, stats=("lse",), backend=self.backend, **options)
-            return out, stats.lse
-
-        return call
-
-    def run(self, mask, *tensors, **options):
-        return oracle.differentiate(self.attend(mask, **options), *tensors)
-
-    def check(self, mask, dense, q, k, v, *gradients, **options):
-        results = self.run(mask, q, k, v, *gradients, **options)
-        oracle.check(results, q, k, v, dense, *gradients, **options)
-        return results
-
-
-CPU = Target("cpu", "torch", torch.float32, 16)
-HOPPER = Target("cuda", "hopper", torch.bfloat16, 128)
-ON_CPU = pytest.param(CPU, id="cpu")
-ON_HOPPER = pytest.param(HOPPER, id="cuda-hopper", marks=gpu)
-TORCH_ON_CUDA = pytest.param(HOPPER._replace(backend="torch"), id="cuda-torch", marks=gpu)
+from tests.targets import CPU, ON_CPU, ON_HOPPER, TORCH_ON_CUDA, assert_same, causal_documents
 
 
 @pytest.fixture(params=[ON_CPU, ON_HOPPER, TORCH_ON_CUDA])
 def target(request):
     return request.param
-
-
-def assert_same(results, wanted):
-    """Forward keeps its bits. Gradients may be summed in another order, and so round the other way."""
-    for name, value in wanted.items():
-        tolerance = 0 if name in ("out", "lse") else 2 * torch.finfo(value.dtype).eps * value.abs().max().item()
-        torch.testing.assert_close(results[name], value, rtol=0, atol=tolerance, msg=f"{name} differs")
-
-
-def causal_documents(lengths):
-    return torch.block_diag(*(torch.ones(n, n, dtype=torch.bool).tril() for n in lengths)).numpy()
 
 
 @pytest.mark.parametrize("seed", range(64))
@@ -96,136 +45,6 @@ def test_random_cases(target, seed):
 @pytest.mark.parametrize("shape", [(0, 0), (0, 5), (5, 0), (5, 5)])
 def test_nothing_visible(target, shape):
     target.check(Mask.from_slices([], shape=shape), np.zeros(shape, bool), *target.draw(shape))
-
-
-def test_empty_sequences(target):
-    mask = Mask.from_cu_seqlens([0, 0, 1208, 2048, 2048], [0, 2538, 4280, 5120, 8192], causal=False)
-    q, k, v, dout, _ = target.draw(mask.shape, (4, 1))
-    results = target.run(mask, q, k, v, dout)
-    for name in ("dk", "dv"):
-        assert not results[name][:2538].any() and not results[name][5120:].any()
-    for rows, keys in (slice(0, 1208), slice(2538, 4280)), (slice(1208, 2048), slice(4280, 5120)):
-        part = {name: x[keys if name in ("dk", "dv") else rows] for name, x in results.items()}
-        oracle.check(part, q[rows], k[keys], v[keys], np.ones((len(q[rows]), len(k[keys])), bool), dout[rows])
-
-
-def test_rows_without_keys(target):
-    results = target.check(Mask.causal(300, 100), np.tri(300, 100, -200, bool), *target.draw((300, 100)))
-    assert not results["out"][:200].any() and results["lse"][:200].isneginf().all()
-
-
-def test_unwritten_tail(target):
-    tensors = target.draw((1024, 1024))
-    dirty = [torch.full_like(x, torch.nan, dtype=dtype) for x in tensors * 4 for dtype in (x.dtype, torch.float32)]
-    del dirty
-    target.check(Mask.documents([300, 400]).pad(324), np.pad(causal_documents([300, 400]), (0, 324)), *tensors)
-
-
-def test_nan_in_padding(target):
-    used = [(128 * slot, 128 * slot + length) for slot, length in enumerate([32, 64, 96, 48])]
-    mask = Mask.from_ranges(used, used, shape=(512, 512))
-    padding = torch.from_numpy(~mask.to_dense().any(axis=0)).to(target.device)
-    with_zeros, with_nan = target.draw(mask.shape), target.draw(mask.shape)
-    for clean, dirty in zip(with_zeros, with_nan, strict=True):
-        clean[padding], dirty[padding] = 0, torch.nan
-    assert_same(target.run(mask, *with_nan), target.run(mask, *with_zeros))
-
-
-def test_documents_do_not_affect_each_other(target):
-    attend, (q, k, v, *_) = target.attend(Mask.documents([100, 156])), target.draw((256, 256))
-    before, _ = attend(q, k, v)
-    for x in (q, k, v):
-        x[99] *= 50
-    after, _ = attend(q, k, v)
-    assert torch.equal(after[100:], before[100:]) and not torch.equal(after[99], before[99])
-
-
-def test_window_size(target):
-    q, k, v, *_ = target.draw((300, 300))
-    _, lse = target.attend(Mask.documents([300], window=3))(torch.zeros_like(q), k, v)
-    torch.testing.assert_close(lse.exp().cpu(), torch.arange(1.0, 301).clamp(max=3)[:, None].expand(300, 4))
-
-
-@pytest.mark.parametrize("factor", [1, 4, 16, 32])
-def test_large_scores(target, factor):
-    q, k, v, dout, _ = target.draw((400, 400))
-    target.check(Mask.causal(400), causal_documents([400]), q * factor, k * factor, v, dout)
-
-
-def test_fp16_does_not_overflow(device):
-    target = Target(device, "torch", torch.float16, 128)
-    q, k, v, *_ = target.draw((3, 4096))
-    assert (target.attend(Mask.full(3, 4096))(torch.zeros_like(q), k, torch.full_like(v, 1000))[0] == 1000).all()
-
-
-@pytest.mark.parametrize("target", [ON_HOPPER, TORCH_ON_CUDA])
-def test_offsets_past_32_bits(target):
-    mask = Mask.documents([4096, 256])
-    q, k, v, dout, _ = target.draw(mask.shape)
-    spread = dout.new_empty_strided(dout.shape, (2**19, 128, 1)).copy_(dout)
-    assert_same(target.run(mask, q, k, v, spread), target.run(mask, q, k, v, dout))
-
-
-@gpu
-def test_80000_documents():
-    mask = Mask.documents(np.full(80_000, 16))
-    tensors = HOPPER.draw(mask.shape, (2, 1))
-    results = HOPPER.run(mask, *tensors)
-    for first in (0, 65_530, 79_980):
-        rows = slice(16 * first, 16 * (first + 20))
-        q, k, v, dout, dlse = (x[rows] for x in tensors)
-        oracle.check({name: x[rows] for name, x in results.items()}, q, k, v, causal_documents([16] * 20), dout, dlse)
-
-
-LAYOUTS = {
-    "heads first": lambda tensors: [x.transpose(0, 1).contiguous().transpose(0, 1) for x in tensors],
-    "tokens last": lambda tensors: [x.movedim(0, -1).contiguous().movedim(-1, 0) for x in tensors],
-    "fused": lambda tensors: [*torch.cat(tensors[:3], dim=1).split([4, 2, 2], dim=1), *tensors[3:]],
-    "broadcast gradients": lambda tensors: [*tensors[:3], *(x.flatten()[0].expand_as(x) for x in tensors[3:])],
-    "broadcast heads": lambda tensors: [x[:, :1].expand_as(x) for x in tensors],
-    "off by one": lambda tensors: [x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x) for x in tensors],
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides(target, layout):
-    tensors = LAYOUTS[layout](target.draw((300, 300)))
-    target.check(Mask.documents([170, 130]), causal_documents([170, 130]), *tensors)
-
-
-def test_loss_on_lse_alone(target):
-    q, k, v, _, dlse = target.draw((300, 300))
-    results = target.check(Mask.causal(300), causal_documents([300]), q, k, v, None, torch.full_like(dlse, 0.5))
-    assert not results["dv"].any()
-
-
-@pytest.mark.parametrize("target", [ON_HOPPER, TORCH_ON_CUDA])
-def test_inputs_made_late_on_a_side_stream(target):
-    mask = Mask.documents([170, 130])
-    tensors = target.draw(mask.shape)
-    wanted = target.run(mask, *tensors)
-    late, ballast = [torch.zeros_like(x) for x in tensors], torch.ones(4096, 4096, device="cuda")
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(20):
-            ballast @ ballast
-        results = target.run(mask, *(x.copy_(source) for x, source in zip(late, tensors, strict=True)))
-    torch.cuda.synchronize()
-    assert_same(results, wanted)
-
-
-@pytest.mark.parametrize("target", [ON_HOPPER, TORCH_ON_CUDA])
-def test_graph_capture_and_replay(target):
-    mask = Mask.documents([170, 130])
-    static, fresh = target.draw(mask.shape), target.draw(mask.shape, seed=1)
-    wanted = target.run(mask, *fresh)  # Also builds the schedules, which a capture cannot do.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = target.run(mask, *static)
-    for x, values in zip(static, fresh, strict=True):
-        x.copy_(values)
-    graph.replay()
-    assert_same(results, wanted)
 
 
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3)))
@@ -289,7 +108,7 @@ def test_torch_func_is_refused():
 @pytest.mark.parametrize("target", [ON_CPU, ON_HOPPER])
 def test_operators(target, planned):
     mask = Mask.documents([9, 11])
-    *inputs, dout, dlse = LAYOUTS["heads first"](target.draw(mask.shape))
+    *inputs, dout, dlse = (x.transpose(0, 1).contiguous().transpose(0, 1) for x in target.draw(mask.shape))
     by_head = torch.rand(4, device=target.device)
     seeds = torch.randint(2**32, (4, 2), device=target.device)
     every = Options(0.1, 5.0, 0.25, True, by_head, seeds, by_head + 1, by_head - torch.inf)

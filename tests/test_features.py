@@ -17,7 +17,7 @@ from magi.kernels.hopper import library
 from tests import features, oracle, strategies
 from tests.features import FEATURES, attend_in_checkpoint
 from tests.kernels import triton_hosts
-from tests.test_attention import CPU, HOPPER, ON_CPU, ON_HOPPER, TORCH_ON_CUDA, assert_same, gpu
+from tests.targets import CPU, HOPPER, ON_CPU, ON_HOPPER, TORCH_ON_CUDA, assert_same, gpu
 
 TARGETS = [ON_CPU, ON_HOPPER, TORCH_ON_CUDA]
 
@@ -260,14 +260,6 @@ def test_a_replayed_graph_takes_new_values_and_new_random_numbers(target):
     assert_same(results, wanted)
     graph.replay()
     assert torch.equal(results["out"], wanted["out"]) == ("dropout" not in options)
-
-
-@pytest.mark.parametrize("window", [None, 100])
-def test_deterministic_runs_have_the_same_bits(device, window):
-    target, longest, runs = (HOPPER, [777, 4096], 200) if device == "cuda" else (CPU, [77, 400], 3)
-    mask = Mask.documents([1, 0, *longest], window=window)
-    tensors, options = draw(target, [], mask.shape, (16, 2))
-    features.check(features.repeat(runs, mask, tensors, options), tensors, mask.to_dense(), options)
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import torch
 
-import magi
 from magi import Mask
 from magi.kernels import triton as backend
 from magi.kernels.interface import Options, Positions, Stages
@@ -262,39 +261,3 @@ def extreme_values(device):
 
 def test_large_scores_and_values(run):
     run(extreme_values)
-
-
-def through_api(mask, q, k, v, dout, dlse):
-    def function(*x):
-        out, stats = magi.attention(*x, mask, stats="lse", backend="triton")
-        return out, stats.lse
-
-    return oracle.differentiate(function, q, k, v, dout, dlse)
-
-
-@gpu
-def test_the_last_of_many_documents():
-    mask = Mask.documents([16] * 80_000)
-    tensors = inputs("cuda", mask.shape, (2, 1))
-    results = {name: x[-160:] for name, x in through_api(mask, *tensors).items()}
-    q, k, v, dout, dlse = (x[-160:] for x in tensors)
-    oracle.check(results, q, k, v, Mask.documents([16] * 10).to_dense(), dout, dlse)
-
-
-@gpu
-def test_every_run_has_the_same_bits_on_any_stream_and_in_a_graph():
-    mask = Mask.documents([1, 0, 777, 4096])
-    tensors = inputs("cuda", mask.shape, (16, 2))
-    wanted = through_api(mask, *tensors)
-    found = [through_api(mask, *tensors) for _ in range(20)]
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        found.append(through_api(mask, *tensors))
-    late = [torch.zeros_like(x) for x in tensors]
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        found.append(through_api(mask, *late))
-    torch._foreach_copy_(late, list(tensors))
-    graph.replay()
-    torch.cuda.synchronize()
-    assert all(torch.equal(results[name], wanted[name]) for results in found for name in wanted)

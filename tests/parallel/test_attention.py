@@ -138,23 +138,12 @@ def test_the_kinds_use_what_they_are_named_for():
     assert "backward 1" not in outlasted(layout("slow-kernels").prediction().spans, 0)
 
 
-def test_idle_ranks_and_ragged_tail(device):
+def test_idle_ranks(device):
     masks = [Mask.causal(0), Mask.causal(3), Mask.full(2, 40), Mask.full(40, 1), Mask.full(5, 0)]
     splits = {"head_parallel": 1, "stages": 2, "node_size": 2}, {"head_parallel": 2}
     pairs = [(Case(mask, inputs(device, mask.shape), split), mask.to_dense()) for mask in masks for split in splits]
     pairs += [(Case(mask, inputs(device, mask.shape, (12, 2)), cases.in_waves(4)), mask.to_dense()) for mask in masks]
-    ragged = Case(Mask.causal(698).pad(6), inputs(device, (704, 704)), {}), np.pad(np.tri(698, dtype=bool), (0, 6))
-    check_all(4, [*pairs, ragged], device)
-
-
-def test_three_tokens_on_eight_ranks(device):
-    check_all(8, [(Case(Mask.causal(3), inputs(device, (3, 3)), {}), np.tri(3, dtype=bool))], device)
-
-
-def test_loss_on_lse_alone(device):
-    q, k, v, _, dlse = inputs(device, (150, 150))
-    listed = [Case(Mask.causal(150), [q, k, v, None, dlse], {"head_parallel": lanes}) for lanes in (1, 2)]
-    check_all(2, [(case, np.tri(150, dtype=bool)) for case in listed], device)
+    check_all(4, pairs, device)
 
 
 def test_nan_in_padding_reaches_no_row(device):

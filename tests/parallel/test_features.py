@@ -123,7 +123,8 @@ def repeated(group, device, lanes, window):
     tensors, options = features.draw(["sink"], mask.shape, (16, 2), dims=(128, 128), dtype=torch.bfloat16)
     plan = magi.plan(mask, group, heads=(16, 2), head_dim=128, head_parallel=lanes, stages=2, node_size=2)
     local = [plan.dispatch(x).to(device) for x in tensors]
-    features.repeat(10 if device.type == "cuda" else 3, plan, local, options)
+    options["deterministic"] = True
+    features.repeat(10 if device.type == "cuda" else 3, lambda: features.run(plan, local, options, "auto"))
 
 
 @pytest.mark.parametrize(("lanes", "window"), [(1, None), (4, 100)])

@@ -1,0 +1,104 @@
+"""Holds random masks, shapes, types, strides and options to fp64: `python -m tests.fuzz`. A seed fixes its case."""
+
+import argparse
+import multiprocessing
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import torch
+
+from tests import features, strategies
+
+HEADS = (1, 1), (2, 1), (3, 3), (4, 2), (7, 1), (8, 1), (12, 4)
+# Triton gets one seed in this many, and few variants, since each takes seconds to compile.
+TRITON_SHARE = 8
+TRITON_VARIANTS = (torch.bfloat16, (128, 128), []), (torch.float16, (40, 24), ["softcap", "alibi_slopes", "max_logits"])
+
+
+def backend_of(seed, device):
+    return "torch" if device == "cpu" else "hopper" if seed % TRITON_SHARE else "triton"
+
+
+def check(seed, device):
+    rng, backend = np.random.default_rng([seed, 1]), backend_of(seed, device)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    tokens = int(rng.integers(1, pick(10, 200, 700, 1500) if device == "cuda" else pick(10, 200, 400)))
+    mask, dense = strategies.random_mask(rng, tokens, square=pick(True, False))
+    dtype = pick(torch.bfloat16, torch.float16, *[torch.float64] * (backend == "torch"))
+    dims = pick((64, 64), (128, 128), (192, 128), (256, 256), tuple((8 * rng.integers(1, 33, 2)).tolist()))
+    # Dropout is left to fp64. It rounds the output of a row with one key, whose dq then misses 0 by a few epsilons,
+    # where plain PyTorch leaves the accuracy rule no error to double.
+    served = features.FEATURES[: 4 if backend == "hopper" else None if dtype == torch.float64 else 5]
+    names = [name for name in served if rng.random() < 0.3]
+    if backend == "triton":
+        dtype, dims, compiled = pick(*TRITON_VARIANTS)
+        names = [name for name in names if name in ("batch", "sink")] + compiled
+    tensors, options = features.draw(names, mask.shape, pick(*HEADS), dims=dims, dtype=dtype, seed=seed)
+    tensors = [x.to(device) for x in tensors[: pick(4, 5)]]
+    options["scale"] = pick(None, None, 0.05)
+
+    # The call gets NaN in the rows that no pair uses, and maybe other strides.
+    blind, unseen = (torch.tensor(np.flatnonzero(~dense.any(axis=axis)), device=device) for axis in (1, 0))
+    given = [
+        x.index_fill(-3, rows, torch.nan) for x, rows in zip(tensors, (blind, unseen, unseen, blind), strict=False)
+    ]
+    given = [x.transpose(-3, -2).contiguous().transpose(-3, -2) if rng.random() < 0.2 else x for x in given]
+    more = {"deterministic": pick(False, False, True)}
+    try:
+        results = features.run(mask, given + tensors[4:], options | more, backend)
+        features.check(results, tensors, dense, options, device)
+    except Exception as error:
+        error.add_note(f"{dtype}, q {[*given[0].shape]}, v {[*given[2].shape]}, {mask.area} pairs, {names}, {more}")
+        raise
+
+
+def run(seeds, device, deadline):
+    """Counts the cases that ran by back end, and those that failed. Starts none after `deadline`."""
+    torch.set_num_threads(1)
+    counts = Counter()
+    for seed in seeds:
+        if time.time() > deadline:
+            break
+        counts[backend_of(seed, device)] += 1
+        try:
+            check(seed, device)
+        except Exception as error:
+            counts["failed"] += 1
+            mismatch = isinstance(error, AssertionError)
+            lines = traceback.format_exception_only(error) if mismatch else traceback.format_exception(error)
+            print(f"seed {seed}, {backend_of(seed, device)}:", "".join(lines), end="", flush=True)
+            if not mismatch:
+                break  # CUDA may be lost to this process.
+    return counts
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--cases", type=int, default=2400)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--workers", type=int, default=6, help="processes, of which one takes Triton's cases")
+    parser.add_argument("--seconds", type=float, default=600, help="after which no more cases start")
+    options = parser.parse_args(arguments)
+
+    seeds, start = np.arange(options.first, options.first + options.cases), time.time()
+    others = seeds[seeds % TRITON_SHARE > 0]
+    shards = [seeds[seeds % TRITON_SHARE == 0], *np.array_split(others, max(options.workers - 1, 1))]
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(run, shard.tolist(), options.device, start + options.seconds) for shard in shards]
+        counts = sum((future.result() for future in futures), Counter())
+    failed = counts.pop("failed", 0)
+    print(
+        f"{counts.total()} of {options.cases} cases ran in {time.time() - start:.0f} s, {dict(counts)}: {failed} failed"
+    )
+    return int(failed > 0 or counts.total() < options.cases)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
