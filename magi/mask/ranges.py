@@ -43,15 +43,17 @@ def from_table(table: NDArray[np.bool_], block: int) -> Integers:
     row = starts // stride
     k0, k1 = starts - row * stride, stops - row * stride
 
-    # Sorting by first key brings each run next to its repeats. NumPy sorts narrow types in linear time.
-    order = np.argsort(k0.astype(np.min_scalar_type(stride)), kind="stable")
-    is_new = np.ones(len(order), bool)
-    is_new[1:] = (np.diff(starts[order]) != stride) | (np.diff(stops[order]) != stride)
-    heights = np.zeros(len(order), np.int64)
-    heights[order[is_new]] = np.diff(np.flatnonzero(is_new), append=len(order))
+    above = starts.searchsorted(starts - stride)
+    repeats = (starts[above] == starts - stride) & (stops[above] == stops - stride)
+    repeated = np.zeros_like(repeats)
+    repeated[above[repeats]] = True
 
-    top = np.flatnonzero(heights)
-    q0, q1, k0, k1 = row[top] * block, (row + heights)[top] * block, k0[top] * block, k1[top] * block
+    # Sorted by first key, the tall rectangles' first and last runs pair up. Sorting all runs would miss the caches.
+    ends = np.flatnonzero(repeats != repeated)
+    ends = ends[k0[ends].astype(np.min_scalar_type(stride)).argsort(kind="stable")]
+    bottom, top = row + 1, ~repeats
+    bottom[ends[::2]] = bottom[ends[1::2]]
+    q0, q1, k0, k1 = (x[top] * block for x in (row, bottom, k0, k1))
     return stack(q0, q1, k0, k1, k0 - q1 + 1, k1 - 1 - q0)
 
 
