@@ -1,4 +1,4 @@
-"""`quantize`: how close it is to fp64, that its lse is true, and that the Hopper kernels do what the torch back end does."""
+"""`quantize`: how close it is to fp64, that its lse is true, and that Hopper and the torch back end agree."""
 
 import numpy as np
 import pytest

@@ -79,7 +79,8 @@ RowArguments parts_of(Tensor scratch, const int* edges) {
           reinterpret_cast<int*>(statistics + count)};
 }
 
-// dk and dv are of 16 bits or 32. With 16, jobs that share their rows need `sums`: both in fp32, one after the other.
+// dk and dv are of 16 bits or 32. Jobs that share their rows need zeros in them or, with 16, `sums`: room for both in
+// fp32, one after the other.
 // An ordered schedule needs `turns`, with room for dq_turns and key_turns.
 void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor dk, Tensor dv, MaybeTensor sums,
               MaybeTensor turns, Tensor items, Tensor runs, Tensor edges, Tensor patterns, Tensor counter, double scale,
@@ -95,7 +96,6 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor 
     place.zero(wide_dk, dk.numel() + dv.numel());
   } else if (dk.dtype().bits == 32) {
     wide_dk = data<float>(dk), wide_dv = data<float>(dv);
-    if (splits > 1) place.zero(wide_dk, dk.numel()), place.zero(wide_dv, dv.numel());
   }
   int* const dq_turns = data<int>(turns);
   if (dq_turns) place.zero(dq_turns, turns.value().numel());

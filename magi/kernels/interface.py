@@ -13,7 +13,7 @@ or the global head arrives as a tensor with an entry for each head of q.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -113,6 +113,14 @@ class Backward(Protocol):
 
     def finish(self) -> Tensor:
         """Returns contiguous dq in q's type."""
+
+
+@runtime_checkable
+class Overlapping(Protocol):
+    """A backward pass whose stages can run at once on several streams, unless it is deterministic."""
+
+    def lead(self, stream: torch.cuda.Stream) -> None:
+        """Makes `stream` wait until the kernel of the next `run` is about to start, and so get what it leaves idle."""
 
 
 class Backend(Protocol):

@@ -99,7 +99,9 @@ class Forward(_Pass):
     def finish(self) -> tuple[Tensor, Tensor]:
         if self.options.scales is not None:
             offsets = self.offsets.masked_fill(self.sum == 0, 0)
-            self.out.mul_(rounding.value_units(self.options.scales)).masked_fill_(~offsets.isfinite(), torch.nan)  # int8 holds no NaN.
+            self.out.mul_(rounding.value_units(self.options.scales)).masked_fill_(
+                ~offsets.isfinite(), torch.nan
+            )  # int8 holds no NaN.
             self.max += offsets * self.options.scale
         if self.options.max_logits is not None and len(self.q):
             self.options.max_logits.copy_(self.max.amax((0, 2)))

@@ -4,8 +4,10 @@ The cost model (magi/planner/timeline.py) plays the same order of events, so the
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
 from itertools import chain
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from torch.profiler import record_function
 from magi.arrays import expand
 from magi.comm.streams import aside, watching
 from magi.comm.transport import Tensors
-from magi.kernels.interface import Backend, Options, Pair, Positions, Spare, Stages
+from magi.kernels.interface import Backend, Options, Overlapping, Pair, Positions, Spare, Stages
 from magi.kernels.ops import Gradients
 from magi.kernels.quantization import Quantization
 from magi.mask.slices import Integers
@@ -145,17 +147,33 @@ class Executor:
         def run_own(stage: int, rows: slice) -> Pair:
             return run(stage, (k[rows], v[rows]), totals and (totals[0][rows], totals[1][rows]))
 
+        # A kernel's last jobs leave multiprocessors idle. So a lone stage has a stream of its own, and each kernel
+        # starts under the end of the last. With more stages, it would take the multiprocessors spared for a transfer.
+        second = None
+        if len(self._links) == 1 and not (beside or options.deterministic) and isinstance(attention, Overlapping):
+            second, main = _second_stream(k.device), torch.cuda.current_stream(k.device)
+            second.wait_stream(main)
         if early:
             run_own(len(self._links) + 1, slice(early))
-        for stage, keys in enumerate(arrivals, 1):
-            run(stage, keys, returns.buffer())
-            returns.send()
+        with torch.cuda.stream(second) if second is not None else nullcontext():
+            for stage, keys in enumerate(arrivals, 1):
+                if second is not None:
+                    cast("Overlapping", attention).lead(main)
+                run(stage, keys, returns.buffer())
+                returns.send()
         gradients = run_own(0, slice(early, None))
+        if second is not None:
+            main.wait_stream(second)
         dq = attention.finish()
         if totals:
             returns.add_to(totals)
         dk, dv = totals or gradients
         return dq, dk, dv, attention.dsink
+
+
+@cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _positions(layout: Layout, pool: int, arrivals: Sequence[tuple[Integers, Integers]], early: int = 0) -> Positions:

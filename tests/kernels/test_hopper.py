@@ -99,5 +99,7 @@ def test_a_softcap_with_mild_logits_beside_large_ones(kernel, cap):
     loud[700:705] *= 30
     calm, stirred = (features.run(mask, [x, *rest], options, "hopper") for x in (q, loud))
     for results, x in (calm, q), (stirred, loud):
-        features.check(results, [x, *rest], mask.to_dense(), options if cap < 1e9 else {"stats": options["stats"]}, "cuda")
+        features.check(
+            results, [x, *rest], mask.to_dense(), options if cap < 1e9 else {"stats": options["stats"]}, "cuda"
+        )
     assert torch.equal(calm["out"][705:], stirred["out"][705:]) and torch.equal(calm["lse"][705:], stirred["lse"][705:])

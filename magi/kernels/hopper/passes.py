@@ -67,6 +67,8 @@ class Forward:
 
 
 class Backward:
+    follower: torch.cuda.Stream | None = None
+
     def __init__(
         self, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, stages: Stages, options: Options
     ) -> None:
@@ -82,6 +84,9 @@ class Backward:
             readable(out), self.dout, lse, dlse, options.sink, self.dsink, self.program.query_edges, self.scratch
         )
 
+    def lead(self, stream: torch.cuda.Stream) -> None:
+        self.follower = stream
+
     def run(self, stage: int, k: Tensor, v: Tensor, *, into: Pair | None = None, spare: Spare | None = None) -> Pair:
         tables, holes, work = self.program.stages[stage]
         (keys, k_heads, dim), heads, options = k.shape, self.size[1], self.options
@@ -92,7 +97,13 @@ class Backward:
         if options.deterministic:
             turns = self.counter.new_empty(2 * heads * self.program.query_tiles + WARPS * k_heads * len(work.items))
         tensors = self.q, readable(k, holes), readable(v, holes), self.dout, self.scratch, dk, dv, sums, turns
-        core().backward(*tensors, *tables, self.counter, options.scale, options.softcap or 0.0, *sharing, *_late(spare))
+        if into and sharing.splits > 1:
+            dk.zero_(), dv.zero_()
+        if self.follower is not None:
+            self.follower.wait_stream(torch.cuda.current_stream(k.device))
+            self.follower = None
+        counter = self.counter[stage:] if stage else self.counter
+        core().backward(*tensors, *tables, counter, options.scale, options.softcap or 0.0, *sharing, *_late(spare))
         return dk, dv
 
     def finish(self) -> Tensor:

@@ -33,7 +33,7 @@ class Program:
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a mask cannot be first used while a CUDA graph is captured: run it once before")
         queries, keys, work = stage_work(stages, tile, backward)
-        arrays: list[np.ndarray] = [np.zeros(1, np.int64), queries.edges]
+        arrays: list[np.ndarray] = [np.zeros(len(work), np.int64), queries.edges]
         for stage, slices in zip(work, stages.slices, strict=True):
             arrays += *self._arrange(stage), stage.runs, stage.inner_edges, stage.outer_edges
             arrays += stage.member_offsets, stage.members, slices
@@ -57,13 +57,13 @@ class Program:
         raise NotImplementedError
 
     def lend(self, device_index: int) -> Tensor:
-        """Makes the tables safe to read from the current stream, and returns a job counter for it.
+        """Makes the tables safe to read from the current stream, and returns a job counter for each stage there.
 
         A launch leaves its counter at 0, so launches that cannot overlap share one.
         """
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self)
-            return self._table.new_zeros(1)
+            return self._table.new_zeros(len(self.stages))
         stream = torch.accelerator.current_stream(device_index)
         counter = self._counters.get(stream.stream_id)
         if counter is None:
@@ -71,7 +71,7 @@ class Program:
             for tensor in (self._table, *self._holes, *(stage.tables[3] for stage in self.stages)):
                 if tensor is not None:
                     tensor.record_stream(stream)
-            counter = self._counters[stream.stream_id] = self._table.new_zeros(1)
+            counter = self._counters[stream.stream_id] = self._table.new_zeros(len(self.stages))
         return counter
 
 
@@ -117,7 +117,7 @@ class BackwardProgram(Program):
 
 
 def program(kind: Callable[..., P], stages: Stages, q: Tensor, *settings: object) -> tuple[P, Tensor]:
-    """The program of this kind for q's GPU, ready for the current stream, and its job counter there."""
+    """The program of this kind for q's GPU, ready for the current stream, and its job counters there."""
     index = q.get_device()
     result = stages.cached((kind, index, settings), lambda: kind(stages, q.device, *settings))
     return result, result.lend(index)

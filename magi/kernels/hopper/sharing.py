@@ -1,5 +1,6 @@
 """How a stage's work is shared out, given the head counts. It decides speed, and of the result only its rounding."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,16 @@ from magi.kernels.tiling import partition
 KEYS_IN_L2 = 24 << 20
 # The factor on forward's time by the size of a pack, as schedules grow with it; and for blocks that cannot pair up.
 PACK_COSTS, UNPAIRED_COST = {1: 1.0, 2: 1.02, 4: 1.04, 8: 1.08}, 1.04
-# In backward steps: what a job costs beyond its steps, and how many key rows can be zeroed and rounded in one.
-JOB_COST = 3
+# In backward steps: what a job costs beyond its steps, what adding to the dk and dv of a stage does, and how many
+# key rows can be zeroed and rounded in one.
+JOB_COST, ADD_COST = 3, 3
 ROWS_A_STEP = 2000
 # Shares of the whole time: what adding dk and dv in fp32 costs, and what each head of a job does, as neighbouring
-# jobs drift apart by a few steps a head and then miss L2. Beyond MOST_HEADS they miss it for good.
-SPLIT_COST, HEAD_COST, MOST_HEADS = 0.02, 0.01, 4
+# jobs drift apart by a few steps a head and then miss L2. Beyond MOST_HEADS they miss it for good. Jobs of
+# one length under a band do not drift.
+SPLIT_COST, HEAD_COST, MOST_HEADS, MOST_IN_STEP = 0.02, 0.01, 4, 8
+# The most units in a stage's section. Its dk and dv pass through L2 too.
+WIDE_SECTION = 8
 
 DOWN, UP, IN_WAVES = range(3)  # See Walk in csrc/attention/launch.h.
 
@@ -69,27 +74,30 @@ def share_backward(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool
         return BackwardSharing(1, DOWN, False, 1)
 
     # A section is as small as it can be, for L2, while it outlasts its longest job.
-    section = -(-ranked[0] * sms // total)
+    section = ranked[0] * sms / total
+
+    in_step = not work.nested and 10 * ranked[len(ranked) * 3 // 4] >= 9 * ranked[0]
+    head_cost, most_heads = (0, MOST_IN_STEP) if in_step else (HEAD_COST, MOST_HEADS)
 
     def duration(splits: int) -> float:
         units, job_heads, load = k_heads * splits, group // splits, total * heads / sms
         waves = -(-len(ranked) * units // sms)
         # Of the longest n * sms + 1 jobs, some multiprocessor gets n + 1.
         crowded = max((n + 1) * ranked[n * sms // units] for n in (0, waves // 2, waves - 1)) * job_heads
-        steps: float = max(crowded, load) * (1 + HEAD_COST * job_heads) + waves * JOB_COST
-        return (
-            steps
-            if splits == 1 or wide
-            else steps + SPLIT_COST * load + int(work.outer_edges[-1]) * k_heads / ROWS_A_STEP
-        )
+        steps: float = max(crowded, load) * (1 + head_cost * job_heads) + waves * JOB_COST
+        if splits == 1:
+            return steps
+        rows = int(work.outer_edges[-1]) * k_heads / ROWS_A_STEP
+        return steps + SPLIT_COST * load + (waves * ADD_COST + rows / 3 if wide else rows)
 
-    splits = min((n for n in range(1, group + 1) if group % n == 0 and group <= n * MOST_HEADS), key=duration)
-    if 2 * ranked[-1] >= ranked[0]:  # Jobs of like lengths may start in any order.
+    splits = min((n for n in range(1, group + 1) if group % n == 0 and group <= n * most_heads), key=duration)
+    if in_step or 2 * ranked[-1] >= ranked[0]:  # Jobs of like lengths may start in any order.
         section = 1
     units = k_heads * splits
     if wide:  # A stage is short, so even a slightly smaller last section shows.
-        section = next(size for size in range(min(units, section), units + 1) if units % size == 0)
-    return BackwardSharing(splits, IN_WAVES if work.nested else DOWN, work.nested, even_section(units, section))
+        sizes = [size for size in range(1, min(units, WIDE_SECTION) + 1) if units % size == 0]
+        section = min(sizes, key=lambda size: max(size / section, section / size))
+    return BackwardSharing(splits, IN_WAVES if work.nested else DOWN, work.nested, even_section(units, math.ceil(section)))
 
 
 def even_section(units: int, wanted: int) -> int:
