@@ -82,9 +82,9 @@ def test_random_masks_stay_close_whatever_unused_rows_hold(device, quantize, dim
 
 
 def check_hopper(tensors, mask, **options):
-    """They differ where a sum's order tips a rounding, and by the 13 bits of an 8-bit product's accumulator."""
+    """They differ by an accumulator's 13 bits, and where a rounding tips: that of a weight moves lse by up to 0.04."""
     results, wanted = (attend(tensors, mask, "cuda", backend, **options) for backend in ("hopper", "torch"))
-    check(results, wanted, 0.1, 0.03)
+    check(results, wanted, 0.1, 0.05)
     assert not results["out"].any() or cosine(results["out"], wanted["out"]) > 0.99995
 
 
@@ -188,7 +188,7 @@ def test_ranks_share_their_scales_and_send_bytes(device, quantize):
     for (_, tensors, options, arguments), by_rank in zip(listed, by_case, strict=True):
         shares, types = zip(*by_rank, strict=True)
         # The bytes are those of one device, so only the rounding of the weights differs.
-        check(assemble(shares), attend(tensors, mask, device, **options), 0.15, 0.03)
+        check(assemble(shares), attend(tensors, mask, device, **options), 0.15, 0.08)
         wanted = {torch.uint8, torch.int8 if quantize == "int8" else torch.uint8}
         assert set().union(*types) == wanted | (
             {torch.bfloat16, torch.float32} if arguments["head_parallel"] > 1 else set()

@@ -30,12 +30,12 @@ CUtensorMap map_or(Tensor tensor, Tensor other, int box_rows) {
   return make_tile_map(rows(tensor.size(0) ? tensor : other), box_rows);
 }
 
-// `key_dim` is the kernel's, and `pack` a power of 2. With `joints`, their pieces are merged afterwards. With `terms`
-// and `key_scales`, q, k and v are in 8 bits: see Quantization.
+// `key_dim` is the kernel's, and `pack` a power of 2. With `joints`, their pieces are merged afterwards. With
+// `key_scales`, k and v are in 8 bits: see Quantization.
 void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor state, MaybeTensor sink,
-             MaybeTensor max_logits, MaybeTensor terms, MaybeTensor key_scales, Tensor items, Tensor runs, Tensor edges,
-             Tensor patterns, MaybeTensor joints, Tensor counter, double scale, double softcap, int key_dim, int pack,
-             int cluster, int section, int spare_sms, int64_t late_stream) {
+             MaybeTensor max_logits, MaybeTensor key_scales, Tensor items, Tensor runs, Tensor edges, Tensor patterns,
+             MaybeTensor joints, Tensor counter, double scale, double softcap, int key_dim, int pack, int cluster,
+             int section, int spare_sms, int64_t late_stream) {
   if (items.numel() == 0) return;
   const Place place(q);
   const int heads = q.size(1), key_heads = k.size(1), group = heads / key_heads, packs = (group + pack - 1) / pack;
@@ -43,7 +43,7 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
   const auto box_rows = [&](int dim) { return key_rows(key_dim) / (dim / kBoxColumns % 2 ? cluster : 1); };
   const Scales factors = scales(scale, softcap);
   const float slack = kSlack / factors.log2;
-  const bool bytes = terms.has_value();
+  const bool bytes = key_scales.has_value();
   const ForwardArguments arguments{
       .q = make_tile_map(rows(q), tokens),
       .k = map_or(k, q, box_rows(bytes ? kBoxColumns : key_dim)),
@@ -57,7 +57,7 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
       .cluster = cluster,
       .scales = factors,
       .slack = {slack, max_logits.has_value() ? 0 : slack},
-      .quantization = {data<float2>(terms), data<float>(key_scales), holds_integers(q), rows(out).type},
+      .quantization = {data<float>(key_scales), holds_integers(k), rows(out).type},
   };
   const auto launch = bytes ? launch_8bit_forward : launch_16bit_forward;
   launch(arguments, place.launch({rows(out).type, key_dim, softcap > 0}, spare_sms, late_stream));

@@ -22,9 +22,9 @@ struct Exact : Attender<V> {
 
   MAGI_DEVICE bool begin(unsigned count) {
     const bool found = this->await_job(count);
-    read_fragment(q, shared.q[0], warp * 16, lane());
+    read_fragment(q, shared.q, warp * 16, lane());
     __syncwarp();
-    if (kHeld == V::kKeyDim && elect()) shared.q_free[0].arrive();
+    if (kHeld == V::kKeyDim && elect()) shared.q_free.arrive();
     return found;
   }
 
@@ -42,14 +42,14 @@ struct Exact : Attender<V> {
     const int key_slot = ring.advance().slot;
     const KeyTile tile = shared.key_tiles[key_slot];
     float scores[V::kKeys / 2];
-    multiply<V::kType, V::kKeyDim>(scores, q, rows_of(shared.q[0], warp / 4 * 64), rows_of(shared.keys(key_slot)));
+    multiply<V::kType, V::kKeyDim>(scores, q, rows_of(shared.q, warp / 4 * 64), rows_of(shared.keys(key_slot)));
     Sight sight(arguments.schedule, tile, warp);
     const int value_slot = start_values();
     if (kTakesTurns) pass_turn(1 + (warp ^ 4));
 
     wait_for<1>(scores);
     this->release(key_slot);
-    if (kHeld < V::kKeyDim && steps == 1 && elect()) shared.q_free[0].arrive();
+    if (kHeld < V::kKeyDim && steps == 1 && elect()) shared.q_free.arrive();
 
     // Both branches have the cap, so that the maxima of a full tile are taken under its slow tanh.
     if (kFirst) softmax = {};

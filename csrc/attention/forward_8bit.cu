@@ -2,13 +2,7 @@
 #include <type_traits>
 
 #include "attention/forward.cuh"
-
-#ifndef TURNS
-#define TURNS 0
-#endif
-#ifndef PREBIAS
-#define PREBIAS 0
-#endif
+#include "attention/rotation.cuh"
 
 namespace magi {
 namespace {
@@ -24,9 +18,9 @@ struct Bytes {
 template <typename Score>
 constexpr float kBias = std::is_integral_v<Score> ? 0x1.8p23f : 0;
 constexpr int kBiasBits = 0x4b400000;
-MAGI_DEVICE int hidden_like(int) { return int(0xff800000) - (PREBIAS ? 0 : kBiasBits); }
+MAGI_DEVICE int hidden_like(int) { return int(0xff800000) - kBiasBits; }
 MAGI_DEVICE float hidden_like(float) { return -INFINITY; }
-MAGI_DEVICE float biased(int score) { return __int_as_float(score + (PREBIAS ? 0 : kBiasBits)); }
+MAGI_DEVICE float biased(int score) { return __int_as_float(score + kBiasBits); }
 MAGI_DEVICE float biased(float score) { return score; }
 
 constexpr int kScores = kQuantizedKeys / 2;  // A thread's share of a warpgroup's.
@@ -51,12 +45,11 @@ struct TileSoftmax : Totals {
     }
   }
 
-  // A word of the weights has two neighbouring scores of a row, and the two that lie eight keys on.
   MAGI_DEVICE static void weigh(const float (&exponents)[kScores], uint32_t (&weights)[kScores / 4]) {
 #pragma unroll
     for (int i = 0; i < kScores / 4; ++i) {
-      const float* const first = exponents + i / 2 * 8 + i % 2 * 2;
-      weights[i] = pack_e4m3(fast_exp2(first[0]), fast_exp2(first[1]), fast_exp2(first[4]), fast_exp2(first[5]));
+      const float4 four = word_at(exponents, i);
+      weights[i] = pack_e4m3({fast_exp2(four.x), fast_exp2(four.y), fast_exp2(four.z), fast_exp2(four.w)});
     }
   }
 };
@@ -95,10 +88,56 @@ struct Quantized : Attender<V> {
   float top[2], out[kCount];
   TileSoftmax softmax;
 
-  // Of a row of this thread: see Quantization in launch.h.
-  MAGI_DEVICE float2 row_terms(const Band& band, int row) const {
-    const float2* const terms = arguments.quantization.rows + band.token(row) * arguments.packing.heads;
-    return band.has(row) ? __ldg(terms + band.span.head) : float2{1, 0};
+  MAGI_DEVICE const float* scales_of(const Band& band, int which) const {
+    return arguments.quantization.scales + ((band.empty() ? 0 : band.span.head) * kScaleRows + which) * V::kKeyDim;
+  }
+
+  // For one of this thread's rows: a logit, in base 2, is x times a score, plus y.
+  MAGI_DEVICE float2& terms(unsigned count, int row) const {
+    return shared.bytes.terms[count % 2][warp * 16 + row * 8 + lane() / 4];
+  }
+
+  // Waits for the block's job number `count`, if there is one, and rounds its queries.
+  MAGI_DEVICE void begin(unsigned count) {
+    if (!this->await_job(count)) return;
+    unsigned own_lane = lane();
+    asm volatile("" : "+r"(own_lane));  // Or addresses made from it are kept in registers.
+    const Band band = this->share_of(count).band;
+    float rotated[V::kKeyDim / 2], reach[2] = {}, offset[2] = {};
+    read_rotated(arguments.quantization.type, rotated, shared.q, warp * 16, own_lane);
+    shared.q_free.arrive_as_warp();
+#pragma unroll
+    for (int i = 0; i < V::kKeyDim / 2; i += 8) {
+      const float4 mean = __ldg(reinterpret_cast<const float4*>(scales_of(band, kKeyMean)) + i / 2 + own_lane % 4);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float4 four = word_at(rotated, i / 4 + row);
+        reach[row] = fmaxf(fmaxf(reach[row], fmaxf(fabsf(four.x), fabsf(four.y))), fmaxf(fabsf(four.z), fabsf(four.w)));
+        offset[row] += four.x * mean.x + four.y * mean.y + four.z * mean.z + four.w * mean.w;
+      }
+    }
+    constexpr bool kIntegers = std::is_integral_v<Score>;
+    const float key_unit = unit(__ldg(scales_of(band, kKeyReach)), kIntegers),
+                log2 = arguments.scales.log2 / V::kKeyDim;
+    float factor[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int distance = 1; distance < 4; distance *= 2) {
+        reach[row] = fmaxf(reach[row], __shfl_xor_sync(kAllLanes, reach[row], distance));
+        offset[row] += __shfl_xor_sync(kAllLanes, offset[row], distance);
+      }
+      const float own_unit = unit(reach[row], kIntegers);
+      factor[row] = __fdividef(1, own_unit);
+      if (own_lane % 4 == 0) terms(count, row) = {own_unit * key_unit * log2, offset[row] * log2};
+    }
+    uint32_t words[V::kKeyDim / 8];
+#pragma unroll
+    for (int i = 0; i < V::kKeyDim / 8; ++i) words[i] = pack_bytes(kIntegers, word_at(rotated, i), factor[i % 2]);
+    sync_warpgroup(1 + warp / 4);  // All its warps have ended the last job's Q K.
+    write_fragment(shared.bytes.q, warp * 16, words, own_lane);
+    fence_async();
+    sync_warpgroup(1 + warp / 4);
   }
 
   MAGI_DEVICE void await_tiles() const {
@@ -106,8 +145,8 @@ struct Quantized : Attender<V> {
     shared.full[ring.slot + 1].wait(ring.parity);
   }
 
-  // `count` numbers the job of the next tile. Without one, the keys are zeros and the last.
-  MAGI_DEVICE void step(unsigned count) {
+  // After the last job, the next keys are zeros, and none follow.
+  MAGI_DEVICE void step() {
     const int key_slot = ring.advance().slot, value_slot = ring.advance().slot;
     const KeyTile tile = shared.key_tiles[key_slot];
     float factor[2], fresh[kCount + 4];
@@ -117,17 +156,13 @@ struct Quantized : Attender<V> {
     for (int i = 0; i < kScores; ++i)
       exponents[i] = fmaf(biased(scores[i]), softmax.scale[row_of(i)], -softmax.shift[row_of(i)]);
     pin(exponents);
-    if (TURNS) await_turn(1 + warp);
-    if constexpr (PREBIAS && std::is_integral_v<Score>) fill_bias(scores, shared.bias);
-    multiply_bytes<V::kKeyDim, PREBIAS && std::is_integral_v<Score> ? kAdd : kAssign>(
-        scores, rows_of(shared.q[count % 2], warp / 4 * 64), rows_of(shared.keys(key_slot)));
+    multiply_bytes<V::kKeyDim>(scores, rows_of(shared.bytes.q, warp / 4 * 64), rows_of(shared.keys(key_slot)));
+    const bool arrived = shared.full[ring.slot].test(ring.parity) & shared.full[ring.slot + 1].test(ring.parity);
     Sight sight(arguments.schedule, tile, warp);
     uint32_t weights[kScores / 4];
     softmax.weigh(exponents, weights);
     multiply_bytes(fresh, weights, rows_of(shared.values(value_slot)));
-    if (TURNS) pass_turn(1 + (warp ^ 4));
 
-    const bool arrived = shared.full[ring.slot].test(ring.parity) & shared.full[ring.slot + 1].test(ring.parity);
     wait_for<1>(scores);
     if (sight.partial(V::kKeys)) hide(scores, sight.fill(), hidden_like(Score{}));
     find_tops(scores, top);
@@ -143,14 +178,14 @@ struct Quantized : Attender<V> {
       shared.free[key_slot].arrive_in(warp % 4), shared.free[value_slot].arrive_in(warp % 4);
   }
 
-  MAGI_DEVICE void write(const Share& share) {
-    const int head = share.band.empty() ? 0 : share.band.span.head;
-    const float* const reaches = arguments.quantization.scales + (head * kScaleRows + kValueReach) * V::kValueDim;
+  MAGI_DEVICE void write(unsigned count) {
+    const Share share = this->share_of(count);
+    const float* const reaches = scales_of(share.band, kValueReach);
     float offset[2];
     Totals totals;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      offset[row] = row_terms(share.band, row).y;
+      offset[row] = terms(count, row).y;
       totals.shift[row] =
           fmaf(-kBias<Score>, softmax.scale[row], softmax.shift[row]) + offset[row] - softmax.kLog2Largest;
       totals.sum[row] = softmax.sum[row] * (kLargestE4m3 / 4);  // The values' factor; and a quarter for each thread.
@@ -174,41 +209,31 @@ struct Quantized : Attender<V> {
       uint4* const rows = reinterpret_cast<uint4*>(&shared.values(slot) + 1);
       rows[lane()] = rows[32 + lane()] = {kOnes, kOnes, kOnes, kOnes};
     }
-    if (PREBIAS) {
-      uint4* const rows = reinterpret_cast<uint4*>(shared.bias);
-      rows[lane()] = rows[32 + lane()] = {0x6a6a6a6a, 0x6a6a6a6a, 0x6a6a6a6a, 0x6a6a6a6a};       // 3072
-      rows[64 + lane()] = rows[96 + lane()] = {0x58585858, 0x58585858, 0x58585858, 0x58585858};  // 128
-    }
     fence_async();
     __syncwarp();
   }
 
-  // The first step of all weighs nothing of use.
+  // A job's first step weighs the last tile of the job before, or nothing of use.
   MAGI_DEVICE void run() {
-    if (!this->await_job(0)) return;
     write_ones();
+    begin(0);
+    if (steps == 0) return;
     await_tiles();
-    if (TURNS && warp >= 4) pass_turn(1 + (warp ^ 4));
     bool first = true;
 #pragma unroll 1
     for (unsigned count = 0;;) {
-      step(count);
+      step();
+      if (__builtin_expect(--steps > 0 && !first, 1)) continue;
       if (first) {
-        const Band band = this->share_of(count).band;
-        const float scales[] = {steps ? row_terms(band, 0).x : 0, steps ? row_terms(band, 1).x : 0};
-        if (count) write(this->share_of(count - 1));
-        if (steps == 0) break;
-        softmax = {{.shift = {softmax.kLowest, softmax.kLowest}}, {scales[0], scales[1]}};
+        if (count) write(count - 1);
+        if (steps < 0) return;
+        softmax = {{.shift = {softmax.kLowest, softmax.kLowest}}, {terms(count, 0).x, terms(count, 1).x}};
 #pragma unroll
         for (int i = 0; i < kCount; ++i) out[i] = 0;
       }
-      first = --steps == 0;
-      if (first) {
-        if (elect()) shared.q_free[count % 2].arrive();
-        this->await_job(++count);
-      }
+      first = steps == 0;
+      if (first) begin(++count);
     }
-    if (TURNS && warp < 4) await_turn(1 + warp);
   }
 };
 

@@ -30,30 +30,37 @@ struct alignas(8) KeyTile {
   int pattern, keys;
 };
 
+// In 8 bits: a job's queries as bytes, and the terms of its rows and of the last job's.
+template <bool kQuantized>
+struct RoundedQueries {};
+
+template <>
+struct RoundedQueries<true> {
+  Tile<kForwardQueries, kBoxColumns> q;
+  float2 terms[2][kForwardQueries];
+};
+
 template <typename V>
 struct Shared {
   // K and V share one ring, in the order K0, zeros, K1, V0, K2, V1 and so on, across jobs.
   static constexpr int kSlots = V::kQuantized ? 8 : V::kKeyDim > 128 ? 4 : V::kKeyDim == 128 ? 5 : 6;
-  // In 8 bits a row is one box wide, and no registers are left for Q.
-  static constexpr int kColumns = V::kQuantized ? kBoxColumns : V::kKeyDim, kQueryTiles = V::kQuantized ? 2 : 1;
-  using Keys = Tile<V::kKeys, kColumns>;
+  using Keys = Tile<V::kKeys, V::kQuantized ? kBoxColumns : V::kKeyDim>;  // A row of bytes is one box wide.
   using Values = std::conditional_t<V::kQuantized, Tile<V::kValueDim, kBoxColumns>, Tile<V::kKeys, V::kValueDim>>;
   static constexpr int kValueBytes = sizeof(Values) + (V::kQuantized ? 1024 : 0);  // With eight rows of ones.
   static_assert(sizeof(Keys) == kValueBytes || kSlots % 2 == 0, "odd slots have room only for values");
 
-  Tile<kForwardQueries, kColumns> q[kQueryTiles];
+  Tile<kForwardQueries, V::kKeyDim> q;
   alignas(1024) uint8_t ring[kSlots * (sizeof(Keys) + kValueBytes) / 2];
   Tile<16, V::kKeyDim % 128 ? 64 : 128> staging[kConsumerWarps];
-  alignas(V::kQuantized ? 1024 : 16) uint8_t bias[V::kQuantized ? 2048 : 16];
+  [[no_unique_address]] RoundedQueries<V::kQuantized> bytes;
   Task tasks[kJobsAhead];
   KeyTile key_tiles[kSlots];
   int next_jobs[kJobsAhead];
-  Barrier q_full[kQueryTiles], q_free[kQueryTiles], full[kSlots], free[kSlots], next_job_full[kJobsAhead];
+  Barrier q_full, q_free, full[kSlots], free[kSlots], next_job_full[kJobsAhead];
   Barrier listed, ending;  // Phase n: task n is written; its keys are nearly all loaded.
 
   MAGI_DEVICE void init(int cluster) {
-    for (int tile = 0; tile < kQueryTiles; ++tile) q_full[tile].init(1), q_free[tile].init(kConsumerWarps);
-    listed.init(1), ending.init(1);
+    q_full.init(1), q_free.init(kConsumerWarps), listed.init(1), ending.init(1);
     for (int slot = 0; slot < kSlots; ++slot) full[slot].init(1), free[slot].init(2 * cluster);
     for (Barrier& barrier : next_job_full) barrier.init(1);
     fence_barrier_init();
@@ -87,10 +94,6 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
   };
 
   unsigned count = 0;
-  const auto await_room = [&] {
-    shared.q_free[count % shared.kQueryTiles].wait(~(count / shared.kQueryTiles) & 1);
-    return count % shared.kQueryTiles;
-  };
   for (int index = schedule.asks ? take_job(0) : blockIdx.x >> paired; index < job_count(schedule); ++count) {
     const auto [item, unit, _] = job_at(schedule, index);
     const unsigned pack = (unit << paired) + rank;
@@ -100,7 +103,7 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
     if (lane() == 0) {
       task.first_run = item.steps ? item.first_run : -1, task.skip = item.skip;
       task.key_head = pack / arguments.packing.packs, task.steps = max(item.steps, 1);
-      if (item.steps) asm volatile("prefetch.global.L1 [%0];" ::"l"(schedule.runs + item.first_run));
+      if (item.steps) prefetch_line(schedule.runs + item.first_run);
     }
     const Band own = Band::of(arguments.packing, Pack::at(arguments.packing, pack), item.start, item.rows, warp);
     Share& share = task.shares[warp];
@@ -108,16 +111,21 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
       share = {own, place_at(arguments.results, V::kValueDim, pack, item.tile), own.empty() ? -1 : item.flags,
                item.flags & kFinal ? own.sink(arguments.results) : -INFINITY};
     }
+    if (V::kQuantized && !own.empty()) {
+      const float* const scales = arguments.quantization.scales + own.span.head * kScaleRows * V::kKeyDim;
+#pragma unroll 1
+      for (int i = lane() / 8 * 32; i < kScaleRows * V::kKeyDim; i += 128) prefetch_line(scales + i);
+    }
     __syncwarp();
     if (lane() == 0) shared.listed.arrive();
 
     // Reading the share back spares this warp's few registers.
     const bool loads = lane() == warp && share.band.row == 0;
-    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q[0], arguments.q, share.band.span);
-    const int room = await_room();
-    if (lane() == 0) shared.q_full[room].arrive_expecting(sizeof(shared.q[0]));
+    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q, arguments.q, share.band.span);
+    shared.q_free.wait(~count & 1);
+    if (lane() == 0) shared.q_full.arrive_expecting(sizeof(shared.q));
     __syncwarp();
-    if (loads) load_tile(shared.q[room], arguments.q, share.band.span, shared.q_full[room], warp * 16);
+    if (loads) load_tile(shared.q, arguments.q, share.band.span, shared.q_full, warp * 16);
     shared.ending.wait(count & 1);
     index = take_job(count + 1);
     if (lane() == 0 && share.flags > 0 && share.flags & kResume)
@@ -127,7 +135,8 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
   if (lane() > 0) return;
   shared.tasks[count % kJobsAhead].steps = 0;
   shared.listed.arrive();
-  shared.q_full[await_room()].arrive();
+  shared.q_free.wait(~count & 1);
+  shared.q_full.arrive();
 }
 
 // One thread. In a pair each block loads half of K and V for both.

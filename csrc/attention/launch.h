@@ -53,13 +53,13 @@ constexpr float kLargestInt8 = 127, kLargestE4m3 = 448;
 enum { kKeyMean, kKeyReach, kValueReach, kScaleRows };
 constexpr int kSurveyRows = 4;
 
-// In 8 bits, the maps count pairs of bytes. That of v has each key tile transposed: [tiles x dim, heads, a tile's
+// In 8 bits, the maps of k and v count pairs of bytes, and
+// that of v has each key tile transposed: [tiles x dim, heads, a tile's
 // keys].
 struct Quantization {
-  const float2* rows;   // [tokens, heads]. A logit, in base 2, is x times a score, plus y.
   const float* scales;  // [heads, kScaleRows, dim]
-  bool integers;        // Whether q and k are in INT8, or in E4M3 like v.
-  Half type;            // Of out.
+  bool integers;        // Whether k is in INT8, or in E4M3 like v.
+  Half type;            // Of q and out.
 };
 
 struct ForwardArguments {
@@ -159,9 +159,10 @@ struct Keys {
 
 // The 8-bit tensors are contiguous. `found` is [parts, heads, kSurveyRows, dim].
 void launch_survey(Keys keys, float* found, int parts, cudaStream_t stream);
-void launch_quantize_keys(Keys keys, const float* scales, bool integers, uint8_t* k8, uint8_t* v8, cudaStream_t stream);
-void launch_quantize_queries(Rows q, int64_t tokens, const float* scales, bool integers, float scale, uint8_t* q8,
-                             float2* terms, cudaStream_t stream);
+void launch_settle(const float* found, int parts, int heads, int group, int dim, int64_t count, float* scales,
+                   cudaStream_t stream);
+void launch_quantize_keys(Keys keys, const float* scales, int group, bool integers, uint8_t* k8, uint8_t* v8,
+                          cudaStream_t stream);
 void launch_turn_values(Rows v8, const int* edges, int tiles, void* turned, cudaStream_t stream);
 
 // `wide` holds dk and then dv, which are contiguous.

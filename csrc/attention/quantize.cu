@@ -1,18 +1,15 @@
-// The memory-bound passes before an 8-bit forward: magi/kernels/quantization.py says what they compute.
-#include <math_constants.h>
-
+// The memory-bound passes over k and v before an 8-bit forward: magi/kernels/quantization.py says what they compute.
 #include <cmath>
 
-#include "attention/launch.h"
+#include "attention/rotation.cuh"
 #include "common/error.h"
-#include "common/fragment.cuh"
 
 namespace magi {
 namespace {
 
 constexpr int kThreads = 256, kTurns = 4;
 constexpr int kOwn = 16;  // The values of a row that a thread has: 8 neighbours in each half of the row.
-constexpr float kLeastReach = 1e-12f, kMostReach = 1e15f, kLeastValue = 1e-30f;
+constexpr float kLeastValue = 1e-30f;
 
 union Packed {
   uint32_t pairs[kOwn / 2];
@@ -27,10 +24,17 @@ struct Part {
 
   MAGI_DEVICE static int column(int i) { return i / 8 * (kDim / 2) + threadIdx.x % kLanes * 8 + i % 8; }
 
+  MAGI_DEVICE static const uint16_t* row_at(const Rows& tensor, int64_t row, int head) {
+    return static_cast<uint16_t*>(tensor.data) + row * tensor.row_stride + head * tensor.head_stride;
+  }
+
+  MAGI_DEVICE static void prefetch(const Rows& tensor, int64_t row, int head) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(tensor, row, head) + threadIdx.x % kLanes * kOwn));
+  }
+
   // Zeros unless `wanted`.
   MAGI_DEVICE static Packed fetch(const Rows& tensor, int64_t row, int head, bool wanted) {
-    const uint16_t* const first =
-        static_cast<uint16_t*>(tensor.data) + row * tensor.row_stride + head * tensor.head_stride;
+    const uint16_t* const first = row_at(tensor, row, head);
     Packed packed{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -60,18 +64,10 @@ struct Part {
     return part;
   }
 
-  // Flips some signs, and multiplies by Sylvester's Hadamard matrix, whose entries are 1 and -1.
   MAGI_DEVICE void rotate() {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) values[i] *= __popc(column(i) & column(i) >> 1 & 0x15) % 2 ? -1.f : 1.f;
-#pragma unroll
-    for (int distance = 1; distance < kOwn; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const float low = values[i], high = values[i | distance];
-        if (!(i & distance)) values[i] = low + high, values[i | distance] = low - high;
-      }
-    }
+    for (int i = 0; i < kOwn; ++i) values[i] *= is_flipped(column(i)) ? -1.f : 1.f;
+    butterflies<1>(values);
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) {
       const float sign = threadIdx.x & distance ? -1 : 1;
@@ -80,24 +76,16 @@ struct Part {
     }
   }
 
-  MAGI_DEVICE void store(uint8_t* row, bool integers) const {
+  MAGI_DEVICE void store(uint8_t* row, bool integers, float factor) const {
     uint32_t words[kOwn / 4];
 #pragma unroll
-    for (int i = 0; i < kOwn / 4; ++i) {
-      const float* const four = values + 4 * i;
-      words[i] =
-          integers ? pack_int8(four[0], four[1], four[2], four[3]) : pack_e4m3(four[0], four[1], four[2], four[3]);
-    }
+    for (int i = 0; i < kOwn; i += 4)
+      words[i / 4] = pack_bytes(integers, {values[i], values[i + 1], values[i + 2], values[i + 3]}, factor);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       *reinterpret_cast<uint2*>(row + column(8 * half)) = {words[2 * half], words[2 * half + 1]};
   }
 };
-
-// What one unit of the bytes is worth. It is positive and finite whatever `reach` is.
-MAGI_DEVICE float unit(float reach, bool integers) {
-  return fminf(fmaxf(reach, kLeastReach), kMostReach) * (integers ? 1 / kLargestInt8 : 1 / kLargestE4m3);
-}
 
 // A block takes some rows of one head, and writes [kSurveyRows, dim].
 template <int kDim>
@@ -119,6 +107,8 @@ __global__ __launch_bounds__(kThreads, 2) void survey(Keys keys, float* found) {
     next_key = Own::fetch(keys.k, row, head, row < keys.count),
     next_value = Own::fetch(keys.v, row, head, row < keys.count);
     next_counts = row < keys.count && keys.seen[row];
+    if (row + 2 * stride < keys.count)
+      Own::prefetch(keys.k, row + 2 * stride, head), Own::prefetch(keys.v, row + 2 * stride, head);
     Own key = Own::widen(packed_key, keys.k.type);
     key.rotate();
     if (!counts) continue;
@@ -148,28 +138,48 @@ __global__ __launch_bounds__(kThreads, 2) void survey(Keys keys, float* found) {
   }
 }
 
-// In the next two, a block takes kTurns times as many rows of one head as it has room for.
-template <int kDim>
-MAGI_DEVICE int own_row(int heads, int turn) {
-  return (blockIdx.x / heads * kTurns + turn) * Part<kDim>::kRows + threadIdx.x / Part<kDim>::kLanes;
+// A block for each head of q, and a thread for each channel.
+__global__ void settle(const float* found, int parts, int group, float count, float* scales) {
+  const int dim = blockDim.x, heads = gridDim.x / group;
+  float totals[kSurveyRows] = {0, -INFINITY, -INFINITY, 0};
+#pragma unroll 8
+  for (int part = 0; part < parts; ++part) {
+#pragma unroll
+    for (int which = 0; which < kSurveyRows; ++which) {
+      const float value =
+          found[((int64_t{part} * heads + blockIdx.x / group) * kSurveyRows + which) * dim + threadIdx.x];
+      totals[which] = which ? fmaxf(totals[which], value) : totals[which] + value;
+    }
+  }
+  // Floats that are not negative order as integers do.
+  const float mean = totals[0] / count;
+  __shared__ int reach;
+  if (threadIdx.x == 0) reach = 0;
+  __syncthreads();
+  atomicMax(&reach, __float_as_int(fmaxf(totals[1] - mean, totals[2] + mean)));
+  __syncthreads();
+  float* const own = scales + blockIdx.x * kScaleRows * dim + threadIdx.x;
+  own[kKeyMean * dim] = mean, own[kKeyReach * dim] = __int_as_float(reach), own[kValueReach * dim] = totals[3];
 }
 
+// A block takes kTurns times as many rows of one head as it has room for, of k or of v.
 template <int kDim>
 __global__ __launch_bounds__(kThreads) void quantize_keys(const __grid_constant__ Keys keys, const float* scales,
-                                                          bool integers, uint8_t* k8, uint8_t* v8) {
+                                                          int group, bool integers, uint8_t* k8, uint8_t* v8) {
   using Own = Part<kDim>;
   const int heads = keys.k.heads, head = blockIdx.x % heads;
+  const int first = blockIdx.x / heads * kTurns * Own::kRows + threadIdx.x / Own::kLanes;
   const bool values = blockIdx.y;
   const Rows& source = values ? keys.v : keys.k;
   Packed packed[kTurns];
   bool counts[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
-    const int row = own_row<kDim>(heads, turn);
+    const int row = first + turn * Own::kRows;
     packed[turn] = Own::fetch(source, row, head, row < keys.count), counts[turn] = row < keys.count && keys.seen[row];
   }
-  Own terms = Own::load(scales, head, values ? kValueReach : kKeyMean);
-  const float factor = 1 / unit(scales[(head * kScaleRows + kKeyReach) * kDim], integers);
+  Own terms = Own::load(scales, head * group, values ? kValueReach : kKeyMean);
+  const float factor = 1 / unit(scales[(head * group * kScaleRows + kKeyReach) * kDim], integers);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     if (values) terms.values[i] = __fdividef(kLargestE4m3, fmaxf(terms.values[i], kLeastValue));
@@ -183,44 +193,14 @@ __global__ __launch_bounds__(kThreads) void quantize_keys(const __grid_constant_
     } else {
       part.rotate();
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) part.values[i] = (part.values[i] - terms.values[i]) * (counts[turn] ? factor : 0);
+      for (int i = 0; i < kOwn; ++i) part.values[i] -= terms.values[i];
     }
-    const int64_t row = own_row<kDim>(heads, turn);
-    if (row < keys.count) part.store((values ? v8 : k8) + (row * heads + head) * kDim, integers && !values);
-  }
-}
-
-template <int kDim>
-__global__ __launch_bounds__(kThreads) void quantize_queries(Rows q, int tokens, const float* scales, bool integers,
-                                                             float scale, uint8_t* q8, float2* terms) {
-  using Own = Part<kDim>;
-  const int heads = q.heads, head = blockIdx.x % heads;
-  Packed packed[kTurns];
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn)
-    packed[turn] = Own::fetch(q, own_row<kDim>(heads, turn), head, own_row<kDim>(heads, turn) < tokens);
-  const Own mean = Own::load(scales, head, kKeyMean);
-  const float key_unit = unit(__ldg(scales + (head * kScaleRows + kKeyReach) * kDim), integers);
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    Own query = Own::widen(packed[turn], q.type);
-    query.rotate();
-    float reach = 0, offset = 0;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      reach = fmaxf(reach, fabsf(query.values[i])), offset += query.values[i] * mean.values[i];
-#pragma unroll
-    for (int distance = 1; distance < Own::kLanes; distance *= 2) {
-      reach = fmaxf(reach, __shfl_xor_sync(kAllLanes, reach, distance));
-      offset += __shfl_xor_sync(kAllLanes, offset, distance);
-    }
-    const float own_unit = unit(reach, integers), factor = __fdividef(1, own_unit),
-                log2 = scale * (CUDART_L2E_F / kDim);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) query.values[i] *= factor;
-    const int64_t row = own_row<kDim>(heads, turn), at = row * heads + head;
-    if (row < tokens) query.store(q8 + at * kDim, integers);
-    if (row < tokens && threadIdx.x % Own::kLanes == 0) terms[at] = {own_unit * key_unit * log2, offset * log2};
+    const int64_t row = first + turn * Own::kRows;
+    if (row < keys.count)
+      part.store((values ? v8 : k8) + (row * heads + head) * kDim, integers && !values,
+                 values         ? 1
+                 : counts[turn] ? factor
+                                : 0);
   }
 }
 
@@ -264,18 +244,17 @@ void launch_survey(Keys keys, float* found, int parts, cudaStream_t stream) {
   check(cudaGetLastError(), "launch the survey of k and v");
 }
 
-void launch_quantize_keys(Keys keys, const float* scales, bool integers, uint8_t* k8, uint8_t* v8,
-                          cudaStream_t stream) {
-  const auto kernel = keys.k.columns == 64 ? quantize_keys<64> : quantize_keys<128>;
-  kernel<<<dim3(blocks_for(keys.k, keys.count), 2), kThreads, 0, stream>>>(keys, scales, integers, k8, v8);
-  check(cudaGetLastError(), "launch the quantisation of k and v");
+void launch_settle(const float* found, int parts, int heads, int group, int dim, int64_t count, float* scales,
+                   cudaStream_t stream) {
+  settle<<<heads, dim, 0, stream>>>(found, parts, group, count, scales);
+  check(cudaGetLastError(), "launch the settling of scales");
 }
 
-void launch_quantize_queries(Rows q, int64_t tokens, const float* scales, bool integers, float scale, uint8_t* q8,
-                             float2* terms, cudaStream_t stream) {
-  const auto kernel = q.columns == 64 ? quantize_queries<64> : quantize_queries<128>;
-  kernel<<<blocks_for(q, tokens), kThreads, 0, stream>>>(q, tokens, scales, integers, scale, q8, terms);
-  check(cudaGetLastError(), "launch the quantisation of q");
+void launch_quantize_keys(Keys keys, const float* scales, int group, bool integers, uint8_t* k8, uint8_t* v8,
+                          cudaStream_t stream) {
+  const auto kernel = keys.k.columns == 64 ? quantize_keys<64> : quantize_keys<128>;
+  kernel<<<dim3(blocks_for(keys.k, keys.count), 2), kThreads, 0, stream>>>(keys, scales, group, integers, k8, v8);
+  check(cudaGetLastError(), "launch the quantisation of k and v");
 }
 
 void launch_turn_values(Rows v8, const int* edges, int tiles, void* turned, cudaStream_t stream) {

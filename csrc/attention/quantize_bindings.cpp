@@ -11,18 +11,17 @@ void survey(Tensor k, Tensor v, Tensor seen, Tensor found) {
   launch_survey(keys(k, v, seen), data<float>(found), found.size(0), place.stream);
 }
 
+void settle(Tensor found, int64_t count, Tensor scales) {
+  const Place place(found);
+  launch_settle(data<float>(found), found.size(0), scales.size(0), scales.size(0) / found.size(1), found.size(3), count,
+                data<float>(scales), place.stream);
+}
+
 void quantize_keys(Tensor k, Tensor v, Tensor seen, Tensor scales, Tensor k8, Tensor v8) {
   if (k.numel() == 0) return;
   const Place place(k);
-  launch_quantize_keys(keys(k, v, seen), data<float>(scales), holds_integers(k8), data<uint8_t>(k8), data<uint8_t>(v8),
-                       place.stream);
-}
-
-void quantize_queries(Tensor q, Tensor scales, double scale, Tensor q8, Tensor terms) {
-  if (q.numel() == 0) return;
-  const Place place(q);
-  launch_quantize_queries(rows(q), q.size(0), data<float>(scales), holds_integers(q8), scale, data<uint8_t>(q8),
-                          data<float2>(terms), place.stream);
+  launch_quantize_keys(keys(k, v, seen), data<float>(scales), scales.size(0) / k.size(1), holds_integers(k8),
+                       data<uint8_t>(k8), data<uint8_t>(v8), place.stream);
 }
 
 void turn_values(Tensor v8, Tensor edges, Tensor turned) {
@@ -34,8 +33,8 @@ void turn_values(Tensor v8, Tensor edges, Tensor turned) {
 }  // namespace
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(survey, survey)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(settle, settle)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(quantize_keys, quantize_keys)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(quantize_queries, quantize_queries)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(turn_values, turn_values)
 
 }  // namespace magi

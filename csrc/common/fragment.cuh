@@ -27,19 +27,31 @@ MAGI_DEVICE float2 unpack(Half type, uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
-MAGI_DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
+// Word i of a fragment of bytes has four columns from 16 * (i / 2) + 4 * (lane % 4) on, of row lane / 4 + 8 * (i % 2).
+// These are the accumulator's elements for it. So in each 16, the columns go 0, 1, 8, 9, 2, 3, 10, 11 and so on.
+MAGI_DEVICE float4 word_at(const float* values, int i) {
+  const float* const first = values + i / 2 * 8 + i % 2 * 2;
+  return {first[0], first[1], first[4], first[5]};
+}
+
+MAGI_DEVICE uint32_t pack_e4m3(float4 four) {
   uint32_t bytes;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
       " mov.b32 %0, {low, high}; }"
       : "=r"(bytes)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
+      : "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
   return bytes;
 }
 
-// For values from -127 to 127. Adding a float whose last bit is worth 1 rounds them, and leaves them in its low byte.
-MAGI_DEVICE uint32_t pack_int8(float a, float b, float c, float d) {
-  const auto low_byte = [](float value) { return __float_as_uint(value + 0x1.8p23f); };
-  return __byte_perm(__byte_perm(low_byte(a), low_byte(b), 0x40), __byte_perm(low_byte(c), low_byte(d), 0x40), 0x5410);
+// The products with `factor`, as INT8 or E4M3. Adding a float whose last bit is worth 1 rounds to an integer, and
+// leaves that in the low byte.
+MAGI_DEVICE uint32_t pack_bytes(bool integers, float4 four, float factor) {
+  if (!integers) return pack_e4m3({four.x * factor, four.y * factor, four.z * factor, four.w * factor});
+  const auto pair = [&](float low, float high) {
+    return __byte_perm(__float_as_uint(fmaf(low, factor, 0x1.8p23f)), __float_as_uint(fmaf(high, factor, 0x1.8p23f)),
+                       0x40);
+  };
+  return __byte_perm(pair(four.x, four.y), pair(four.z, four.w), 0x5410);
 }
 
 template <int kCount>
@@ -68,11 +80,11 @@ MAGI_DEVICE void read_fragment(uint32_t (&fragment)[kCount], const Tile<kRows, k
   }
 }
 
-template <int kRows, int kColumns>
-MAGI_DEVICE void write_fragment(Tile<kRows, kColumns>& tile, int row, const uint32_t (&fragment)[kColumns / 4],
+template <int kCount, int kRows, int kColumns>
+MAGI_DEVICE void write_fragment(Tile<kRows, kColumns>& tile, int row, const uint32_t (&fragment)[kCount],
                                 unsigned lane) {
 #pragma unroll
-  for (int i = 0; i < kColumns / 4; i += 4) {
+  for (int i = 0; i < kCount; i += 4) {
     asm volatile(
         "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(block_address(tile, row, i / 4, lane)),
         "r"(fragment[i]), "r"(fragment[i + 1]), "r"(fragment[i + 2]), "r"(fragment[i + 3])

@@ -46,6 +46,8 @@ MAGI_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.
 MAGI_DEVICE void await_turn(int own) { asm volatile("bar.sync %0, 64;" ::"r"(own) : "memory"); }
 MAGI_DEVICE void pass_turn(int other) { asm volatile("bar.arrive %0, 64;" ::"r"(other) : "memory"); }
 
+MAGI_DEVICE void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
+
 // The same place in the shared memory of the cluster's block `rank`.
 MAGI_DEVICE uint32_t address_in(int rank, const void* pointer) {
   uint32_t address;

@@ -70,6 +70,8 @@ MAGI_DEVICE void prefetch_tile(const Tile<kRows, kColumns>& tile, const CUtensor
   }
 }
 
+MAGI_DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
+
 MAGI_DEVICE void prefetch_bytes(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }

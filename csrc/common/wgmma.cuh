@@ -180,14 +180,13 @@ MAGI_DEVICE void multiply(float (&d)[kSums], uint32_t (&held)[kCount], Operand<k
                : __VA_ARGS__)
 
 // A fresh product over `kDepth` values: of INT8 into integers, or of E4M3 into floats.
-template <int kDepth, Mode kMode, typename Sum, int kLeftBytes, int kBoxBytes>
+template <int kDepth, typename Sum, int kLeftBytes, int kBoxBytes>
 MAGI_DEVICE void multiply_bytes(Sum (&d)[64], Operand<kLeftBytes, false> a, Operand<kBoxBytes, false> b) {
-  if (kMode == kAssign) open_product<kAssign>(d);
+  open_product<kAssign>(d);
 #pragma unroll
   for (int step = 0; step < kDepth / 32; ++step) {
     if constexpr (std::integral<Sum>) {
-      MAGI_BYTES(128, "s32.s8.s8", "+r", "%64", "%65, %66, add", "r"(step + (kMode == kAdd)), "l"(a.at(step)),
-                 "l"(b.at(step)));
+      MAGI_BYTES(128, "s32.s8.s8", "+r", "%64", "%65, %66, add", "r"(step), "l"(a.at(step)), "l"(b.at(step)));
     } else {
       MAGI_BYTES(128, "f32.e4m3.e4m3", "+f", "%64", "%65, %66, add, 1, 1", "r"(step), "l"(a.at(step)), "l"(b.at(step)));
     }
@@ -195,14 +194,7 @@ MAGI_DEVICE void multiply_bytes(Sum (&d)[64], Operand<kLeftBytes, false> a, Oper
   close_product();
 }
 
-MAGI_DEVICE void fill_bias(int (&d)[64], const uint8_t* constants) {
-  open_product<kAssign>(d);
-  const uint64_t a = (shared_address(constants) & 0x3ffff) >> 4 | 1 << 16 | uint64_t{0x40000000} << 32;
-  MAGI_BYTES(128, "f32.e5m2.e5m2", "+r", "%64", "%65, %66, add, 1, 1", "r"(0), "l"(a), "l"(a + 64));
-}
-
-// A fresh product of E4M3. Word i of the fragment has four columns from 16 * (i / 2) + 4 * (lane % 4) on, of row
-// lane / 4 + 8 * (i % 2).
+// A fresh product of E4M3, whose left operand is a fragment of bytes.
 template <int kSums, int kCount, int kBoxBytes>
 MAGI_DEVICE void multiply_bytes(float (&d)[kSums], uint32_t (&a)[kCount], Operand<kBoxBytes, false> b) {
   pin(a);

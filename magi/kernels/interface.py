@@ -141,5 +141,8 @@ class Quantizer(Protocol):
 
     def survey(self, k: Tensor, v: Tensor, seen: Tensor) -> Tensor: ...
 
+    def settle(self, found: Tensor, count: int, heads: int) -> Tensor:
+        """The scales for that many heads of q, from a survey of `count` keys."""
+
     def quantize_keys(self, k: Tensor, v: Tensor, seen: Tensor, scales: Tensor, dtype: torch.dtype) -> Pair:
         """Contiguous bytes: k in `dtype` and v in E4M3. They are 0 where a key is not seen."""

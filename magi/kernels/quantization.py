@@ -3,8 +3,9 @@
 Keys are rotated and lose their mean. Their bytes are int8, or E4M3 held as uint8, as those of values always are.
 
 A *survey* of some keys is [parts, heads, 4, dim]: by channel, the rotated keys' sum, their largest, the largest of
-their negatives, and the values' largest size. The *scales* are [heads, 3, dim]: the rotated keys' mean, their largest
-distance from it in any channel, and the values' largest size. Both are fp32, and cover only keys that some query sees.
+their negatives, and the values' largest size. The *scales* are [heads of q, 3, dim]: the rotated keys' mean, their
+largest distance from it in any channel, and the values' largest size. Both are fp32, and cover only the keys that some
+query sees.
 """
 
 from collections.abc import Callable
@@ -38,18 +39,9 @@ class Quantization:
         """k and v in bytes, and the options with their scales. `share` joins the surveys of all ranks."""
         (q, k, v), quantizer = tensors, cast("Quantizer", backend)
         (seen,) = resident(stages, "seen keys", k.device, lambda: [self._seen])
-        found = _joined(quantizer.survey(k, v, seen))
-        total, highest, lowest, values = (found if share is None else _joined(share(found)))[0].unbind(1)
-        mean = total / self._count
-        reach = torch.maximum(highest - mean, lowest + mean).amax(1, keepdim=True)
-        scales = torch.stack([mean, reach.expand_as(mean), values], dim=1)
-        by_query_head = scales[:, None].expand(-1, q.shape[1] // len(scales), -1, -1).flatten(0, 1).contiguous()
+        found = quantizer.survey(k, v, seen)
+        if share is not None:  # Ranks' surveys differ in their number of parts.
+            found = share(torch.cat([found[:, :, :1].sum(0), found[:, :, 1:].amax(0)], dim=1)[None])
+        scales = quantizer.settle(found, self._count, q.shape[1])
         k, v = quantizer.quantize_keys(k, v, seen, scales, BYTES[cast("str", options.quantize)])
-        return k, v, options._replace(scales=by_query_head)
-
-
-def _joined(found: Tensor) -> Tensor:
-    """A survey in one part."""
-    joined = found.amax(0, keepdim=True)
-    torch.sum(found[:, :, 0], 0, out=joined[0, :, 0])
-    return joined
+        return k, v, options._replace(scales=scales)

@@ -19,15 +19,21 @@ def survey(k: Tensor, v: Tensor, seen: Tensor) -> Tensor:
     return torch.stack([total, *extremes], dim=1)[None]
 
 
+def settle(found: Tensor, count: int, heads: int) -> Tensor:
+    mean, (highest, lowest, values) = found[:, :, 0].sum(0) / count, found[:, :, 1:].amax(0).unbind(1)
+    reach = torch.maximum(highest - mean, lowest + mean).amax(1, keepdim=True)
+    return torch.stack([mean, reach.expand_as(mean), values], dim=1).repeat_interleave(heads // len(mean), dim=0)
+
+
 def quantize_keys(k: Tensor, v: Tensor, seen: Tensor, scales: Tensor, dtype: torch.dtype) -> Pair:
-    unseen, (mean, reach, sizes) = ~seen[:, None, None], scales.unbind(1)
+    unseen, (mean, reach, sizes) = ~seen[:, None, None], scales[:: len(scales) // k.shape[1]].unbind(1)
     k = ((_rotated(k) - mean) / _unit(reach, dtype)).masked_fill_(unseen, 0)
     v = (v * (_LARGEST[torch.uint8] / sizes.clamp_min(1e-30))).masked_fill_(unseen, 0)
     return _rounded(k, dtype), _rounded(v, torch.uint8)
 
 
 def rounded_queries(q: Tensor, scales: Tensor, dtype: torch.dtype) -> Pair:
-    """In fp32: rows whose product with `widened` keys, plus the second result, is q . k. `scales` are by head of q."""
+    """In fp32: rows whose product with `widened` keys, plus the second result, is q . k."""
     rotated, (mean, reach, _) = _rotated(q), scales.unbind(1)
     unit = _unit(rotated.abs().amax(-1, keepdim=True), dtype)
     factor = unit * _unit(reach, dtype) / q.shape[2]

@@ -149,7 +149,7 @@ class Backward(_Pass):
 
 
 forward, backward = Forward, Backward
-survey, quantize_keys = rounding.survey, rounding.quantize_keys
+survey, settle, quantize_keys = rounding.survey, rounding.settle, rounding.quantize_keys
 
 
 def refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:

@@ -2,8 +2,8 @@
 
 from magi.kernels.hopper.library import refusal
 from magi.kernels.hopper.passes import Backward, Forward
-from magi.kernels.hopper.quantizer import quantize_keys, survey
+from magi.kernels.hopper.quantizer import quantize_keys, settle, survey
 
 forward, backward = Forward, Backward
 
-__all__ = ["backward", "forward", "quantize_keys", "refusal", "survey"]
+__all__ = ["backward", "forward", "quantize_keys", "refusal", "settle", "survey"]

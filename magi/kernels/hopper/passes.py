@@ -9,7 +9,7 @@ from magi.core import core
 from magi.kernels.hopper import quantizer
 from magi.kernels.hopper.program import BackwardProgram, ForwardProgram, program
 from magi.kernels.hopper.shapes import BACKWARD_QUERIES, FORWARD_QUERIES, Shape, shape_for
-from magi.kernels.interface import BYTES, Options, Pair, Spare, Stages
+from magi.kernels.interface import Options, Pair, Spare, Stages
 from magi.kernels.tiling import readable
 
 WARPS = 8  # Those that compute, in a block.
@@ -27,11 +27,6 @@ class Forward:
         self.out = q.new_empty(tokens, self.heads, v_dim)
         self.lse = q.new_empty(tokens, self.heads, dtype=torch.float32)
         self.state: Tensor | None = None
-        self.terms: Tensor | None = None
-        if options.scales is not None and options.quantize:
-            self.q, self.terms = quantizer.quantize_queries(
-                self.q, options.scales, options.scale, BYTES[options.quantize]
-            )
 
     def run(self, stage: int, k: Tensor, v: Tensor, *, spare: Spare | None = None) -> None:
         if stage == 0:
@@ -43,22 +38,11 @@ class Forward:
                 self.state = self.lse.new_empty(self.program.packs, self.program.places, words)
         own, options = self.program, self.options
         tables, holes, work = own.stages[stage]
-        if self.terms is None:
+        if options.scales is None:
             k, v = readable(k), readable(v, holes)
         else:
             k, v = k.contiguous(), quantizer.turn_values(v, tables[2], len(work.inner_edges) - 1, self.shape.keys)
-        tensors = (
-            self.q,
-            k,
-            v,
-            self.out,
-            self.lse,
-            self.state,
-            options.sink,
-            options.max_logits,
-            self.terms,
-            options.scales,
-        )
+        tensors = self.q, k, v, self.out, self.lse, self.state, options.sink, options.max_logits, options.scales
         settings = options.scale, options.softcap or 0.0, self.shape.key_dim, own.pack, *own.sharing[stage]
         core().forward(*tensors, *tables, own.joints if own.pieces else None, self.counter, *settings, *_late(spare))
 

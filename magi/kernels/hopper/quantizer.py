@@ -18,16 +18,15 @@ def survey(k: Tensor, v: Tensor, seen: Tensor) -> Tensor:
     return found
 
 
+def settle(found: Tensor, count: int, heads: int) -> Tensor:
+    scales = found.new_empty(heads, 3, found.shape[3])
+    core().settle(found, count, scales)
+    return scales
+
+
 def quantize_keys(k: Tensor, v: Tensor, seen: Tensor, scales: Tensor, dtype: torch.dtype) -> Pair:
     results = k.new_empty(k.shape, dtype=dtype), v.new_empty(v.shape, dtype=torch.uint8)
     core().quantize_keys(readable(k), readable(v), seen, scales, *results)
-    return results
-
-
-def quantize_queries(q: Tensor, scales: Tensor, scale: float, dtype: torch.dtype) -> Pair:
-    """The bytes, and each row's terms: see Quantization in csrc/attention/launch.h."""
-    results = q.new_empty(q.shape, dtype=dtype), scales.new_empty(*q.shape[:2], 2)
-    core().quantize_queries(q, scales, scale, *results)
     return results
 
 

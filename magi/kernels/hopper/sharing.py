@@ -97,7 +97,9 @@ def share_backward(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool
     if wide:  # A stage is short, so even a slightly smaller last section shows.
         sizes = [size for size in range(1, min(units, WIDE_SECTION) + 1) if units % size == 0]
         section = min(sizes, key=lambda size: max(size / section, section / size))
-    return BackwardSharing(splits, IN_WAVES if work.nested else DOWN, work.nested, even_section(units, math.ceil(section)))
+    return BackwardSharing(
+        splits, IN_WAVES if work.nested else DOWN, work.nested, even_section(units, math.ceil(section))
+    )
 
 
 def even_section(units: int, wanted: int) -> int:
