@@ -1,11 +1,11 @@
-# Every target sets up what it needs, in .venv.
+# Every target sets up what it needs: `wheel` in build/, and the others in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 override CMAKE_ARGS := -DMAGI_STRICT=ON $(CMAKE_ARGS)
 export CMAKE_ARGS
 
-.PHONY: demo test lint build clean
+.PHONY: demo test lint build wheel clean
 
 demo: build
 	$(BIN)/torchrun --nproc-per-node 2 \
@@ -28,6 +28,13 @@ lint: .venv/installed
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
+# Makes the source archive, then the wheel from that alone.
+wheel:
+	$(PYTHON) -m venv build/packager
+	build/packager/bin/python -m pip install --constraint constraints.txt build
+	rm -rf dist *.egg-info
+	build/packager/bin/python -m build
+
 # The build tools live in .venv, so that the install and later builds share their objects.
 # flash-attn, without its CUDA, gets a folder that only its own tests search: other libraries would try to use it.
 .venv/installed: pyproject.toml constraints.txt
@@ -40,4 +47,4 @@ build: .venv/installed
 	touch $@
 
 clean:
-	rm -rf build magi/lib
+	rm -rf build dist magi/lib

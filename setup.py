@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -109,6 +110,16 @@ def compile_libraries(nvcc: str, cuda_major: int) -> list[Path]:
     return [folder / f"{name}.so" for name in names]
 
 
+def unpack_libraries(wheel: str) -> list[Path]:
+    if not zipfile.is_zipfile(wheel):
+        raise OptionError(f"MAGI_WHEEL is {wheel!r}, but must be the path of a wheel of magi, or unset")
+    with zipfile.ZipFile(wheel) as archive:
+        members = [member for name in LIBRARIES if (member := f"magi/lib/{name}.so") in archive.namelist()]
+        if not members:
+            raise OptionError(f"MAGI_WHEEL is {wheel!r}, which holds no library of magi")
+        return [Path(archive.extract(member, ROOT / "build" / "unpacked")) for member in members]
+
+
 def announce(message: str) -> None:
     """Also writes to the terminal itself, since pip hides the output of a build that succeeds."""
     print(message, file=sys.stderr)
@@ -129,8 +140,11 @@ class BuildLibraries(build_ext):
         try:
             if sys.platform != "linux":
                 raise Skip(f"it needs Linux, and this is {sys.platform}")
-            require_hopper()
-            built = compile_libraries(*find_nvcc())
+            if wheel := os.environ.get("MAGI_WHEEL"):
+                built = unpack_libraries(wheel)
+            else:
+                require_hopper()
+                built = compile_libraries(*find_nvcc())
         except Skip as reason:
             announce(
                 f"magi: installing without the core library, which holds the Hopper kernel: {reason}. "

@@ -4,6 +4,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -140,22 +141,40 @@ def test_the_core_library_is_tied_to_no_python_torch_driver_or_path():
     assert not re.findall(r"RPATH|RUNPATH|libpython|libtorch|libc10|libcuda", dynamic)
 
 
+def build(folder, settings):
+    command = [sys.executable, "setup.py", "build_ext", "--build-lib", folder]
+    environment = os.environ | {"MAGI_WHEEL": ""} | settings
+    # Detached, so that it does not write to the terminal.
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, start_new_session=True)
+
+
 @pytest.mark.parametrize(
     ("settings", "status", "message"),
     [
         ({"TORCH_CUDA_ARCH_LIST": "8.0"}, 0, "installing without the core library"),
         ({"TORCH_CUDA_ARCH_LIST": "9.0", "CUDACXX": "absent"}, 1, "CUDACXX is 'absent'"),
+        ({"MAGI_WHEEL": "absent"}, 1, "MAGI_WHEEL is 'absent'"),
     ],
 )
 def test_a_skip_succeeds_and_an_error_fails_and_neither_keeps_an_old_library(tmp_path, settings, status, message):
     old = tmp_path / LIBRARY.relative_to(ROOT)
     old.parent.mkdir(parents=True)
     old.touch()
-    command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path]
-    # Detached, so that it does not write to the terminal.
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True, start_new_session=True
-    )
+    result = build(tmp_path, settings)
     assert result.returncode == status
     assert message in result.stderr
     assert not old.exists()
+
+
+def test_a_named_wheel_gives_its_libraries_and_no_compiler_is_asked(tmp_path):
+    wheel = tmp_path / "a wheel.whl"
+    settings = {"MAGI_WHEEL": str(wheel), "CUDACXX": "absent"}
+    zipfile.ZipFile(wheel, "w").close()
+    result = build(tmp_path, settings)
+    assert result.returncode == 1
+    assert "holds no library" in result.stderr
+
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("magi/lib/libmagi_core.so", "code")
+    assert build(tmp_path, settings).returncode == 0
+    assert {path.name: path.read_text() for path in tmp_path.glob("magi/lib/*")} == {"libmagi_core.so": "code"}
