@@ -12,6 +12,7 @@ from magi.cli import timing
 
 NAMES = ("deterministic", "sink", "max_logits", "lse", "softcap")
 FORMATS = (None, "int8", "fp8")
+SETTLING_ROUNDS = 3
 DECODE_KEYS = 2**17
 
 
@@ -53,14 +54,18 @@ def speeds(
 
 
 def quantized(mask: magi.Mask, data: list[Tensor], backend: str, rounds: int) -> list[float]:
-    """Forward's TOP/s, quantisation included, for each of FORMATS."""
+    """Forward's TOP/s, quantisation included, for each of FORMATS.
+
+    Each has its rounds in a row. They draw different power, and by turns each would run at the clock of the last.
+    """
     q, k, v, _ = data
 
-    def forward(quantize: str | None) -> tuple[Tensor]:
-        return (magi.attention(q, k, v, mask, backend=backend, quantize=quantize),)
+    def seconds(quantize: str | None) -> float:
+        calls = {"forward": lambda: (magi.attention(q, k, v, mask, backend=backend, quantize=quantize),)}
+        timing.median_seconds(calls, SETTLING_ROUNDS)
+        return timing.median_seconds(calls, rounds)["forward"]
 
-    seconds = timing.median_seconds({name: partial(forward, name) for name in FORMATS}, rounds)
-    return [4 * mask.area * q.shape[1] * q.shape[2] / seconds[name] / 1e12 for name in FORMATS]
+    return [4 * mask.area * q.shape[1] * q.shape[2] / seconds(name) / 1e12 for name in FORMATS]
 
 
 def decode(data: list[Tensor], backend: str, rounds: int) -> tuple[float, float]:

@@ -28,7 +28,7 @@ struct Transfer {
   cudaStream_t stream;
 };
 
-enum Cause : uint64_t { kSilent = 1, kOtherCall = 2 };
+enum Cause : uint64_t { kSilent = 1, kOtherCall = 2, kLeft = 3 };
 
 // This rank's end of the traffic with one peer. An epoch counts messages, above the tag of the last one.
 struct alignas(64) Channel {

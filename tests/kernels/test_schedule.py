@@ -124,7 +124,7 @@ def test_pieces_share_out_their_item_s_steps_in_order(seed):
 @native
 def test_only_few_queries_are_packed_and_cut():
     def shared(mask):
-        pack = sharing.pack_size(Stages([mask]), shapes.SHAPES[1], 4)
+        pack = sharing.pack_size(Stages([mask]), shapes.SHAPES[1], 4, quantized=False)
         cut = pieces.cut(work_of(mask, False, (128 // pack, 128)), 32 // pack, 132)
         return pack, cut and len(cut[0]) * 32 // pack
 

@@ -51,13 +51,17 @@ def free_ended() -> None:
 @atexit.register
 def _drain() -> None:
     """The host runs ahead of the GPU, and that of the network card, so a rank could leave with a message unsent."""
-    if not _present or _present[1].failed or hasattr(sys, "last_value"):
-        return  # After an uncaught exception the other ranks may never come.
-    post, deadline = _present[1], time.monotonic() + EXIT_TIMEOUT
-    if _ends(post, deadline) and post.arena:
+    if not _present or _present[1].failed:
+        return
+    # After an uncaught exception the other ranks may never come.
+    post, raised = _present[1], hasattr(sys, "last_value")
+    deadline = time.monotonic() + (0 if raised else EXIT_TIMEOUT)
+    if not raised and _ends(post, deadline) and post.arena:
         libraries.network().drain(post.index, post.stream.cuda_stream if post.stream else 0)
-        _ends(post, deadline)
-    post.check()
+    if not _ends(post, deadline):
+        post.call_off()
+    if not raised:
+        post.check()
 
 
 def _ends(post: Post, deadline: float) -> bool:

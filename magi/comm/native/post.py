@@ -4,16 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 
 from magi.comm.native.arena import Arena
 from magi.comm.native.slots import Slots
 from magi.comm.route import Ints
 
-SILENT = 1  # `Cause` in csrc/comm/transfer.h.
+SILENT, LEFT = 1, 3  # `Cause` in csrc/comm/transfer.h.
 _CAUSES = {
     SILENT: "did not answer within the timeout",
     2: "made a call of another kind or group at this point, or one with rows of another size",
+    LEFT: "left while transfers were under way",
 }
 
 
@@ -27,6 +29,7 @@ class Post:
         self.failure = torch.zeros(1, dtype=torch.int64, device=device)
         self.report = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self._seen = self.report.numpy()
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
         self.slots = Slots(self.index)
         self.arena: Arena | None = None
         self.captured = False  # Whether a graph holds the addresses of slots.
@@ -50,6 +53,12 @@ class Post:
         self._seen[0] = SILENT << 32 | rank
         self.failure.fill_(SILENT << 32 | rank)
         self.check()
+
+    def call_off(self) -> None:
+        """Ends the waits of the kernels under way. The driver does not let a process exit before they do."""
+        self._seen[0] = LEFT << 32 | self._rank
+        with torch.cuda.stream(torch.cuda.Stream(self.device)):  # A copy, as a first launch could wait for them too.
+            self.failure.copy_(self.report, non_blocking=True)
 
 
 class Connection(NamedTuple):

@@ -31,7 +31,7 @@ class Forward:
     def run(self, stage: int, k: Tensor, v: Tensor, *, spare: Spare | None = None) -> None:
         if stage == 0:
             self.program, self.counter = program(
-                ForwardProgram, self.stages, self.q, self.shape, self.heads, k.shape[1]
+                ForwardProgram, self.stages, self.q, self.shape, self.heads, k.shape[1], bool(self.options.quantize)
             )
             if self.program.places:  # See Results in csrc/attention/launch.h.
                 words = FORWARD_QUERIES * (self.shape.value_dim + 8)

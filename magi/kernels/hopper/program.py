@@ -81,9 +81,11 @@ P = TypeVar("P", bound=Program)
 
 
 class ForwardProgram(Program):
-    def __init__(self, stages: Stages, device: torch.device, shape: Shape, heads: int, k_heads: int) -> None:
+    def __init__(
+        self, stages: Stages, device: torch.device, shape: Shape, heads: int, k_heads: int, quantized: bool
+    ) -> None:
         group = heads // k_heads
-        self.pack = sharing.pack_size(stages, shape, group)
+        self.pack = sharing.pack_size(stages, shape, group, quantized)
         self.packs = k_heads * -(-group // self.pack)
         self._sms, self._alone, self.pieces = _sms(device.index), len(stages.slices) == 1, 0
         super().__init__(stages, device, (FORWARD_QUERIES // self.pack, shape.keys), backward=False)

@@ -44,12 +44,13 @@ class BackwardSharing(NamedTuple):
     section: int
 
 
-def pack_size(stages: Stages, shape: Shape, group: int) -> int:
+def pack_size(stages: Stages, shape: Shape, group: int, quantized: bool) -> int:
     """How many heads of a group share a forward tile. The more, the fewer tokens it needs to be full."""
     if group == 1:
         return 1
     # A stage's mask cuts across the tiles. With pairs of blocks kept, fewer tokens then waste less at no cost.
-    least = 1 if len(stages.slices) == 1 or group % 4 else 2 if group % 8 else 4
+    # They always do, but lengthen the schedule, which a call without backward has time for.
+    least = 1 if (len(stages.slices) == 1 and not quantized) or group % 4 else 2 if group % 8 else 4
     rows = np.diff(partition(stages, (FORWARD_QUERIES, shape.keys))[0].edges)
 
     def cost(size: int) -> float:
@@ -80,7 +81,7 @@ def share_backward(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool
     head_cost, most_heads = (0, MOST_IN_STEP) if in_step else (HEAD_COST, MOST_HEADS)
 
     def duration(splits: int) -> float:
-        units, job_heads, load = k_heads * splits, group // splits, total * heads / sms
+        units, job_heads, load = k_heads * splits, group // splits, float(total * heads / sms)
         waves = -(-len(ranked) * units // sms)
         # Of the longest n * sms + 1 jobs, some multiprocessor gets n + 1.
         crowded = max((n + 1) * ranked[n * sms // units] for n in (0, waves // 2, waves - 1)) * job_heads
