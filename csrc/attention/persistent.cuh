@@ -20,8 +20,8 @@ struct Variant {
 };
 
 // Calls `start` with the variant of this kind, if its key dim is one of kKeyDims.
-template <int... kKeyDims>
-void with_variant(const Kind& kind, auto start) {
+template <int... kKeyDims, typename Start>
+void with_variant(const Kind& kind, Start start) {
   const auto typed = [&]<Half kType, bool kCapped> {
     if (kind.type != kType || kind.capped != kCapped) return;
     ((kind.key_dim == kKeyDims ? start(Variant<kType, kKeyDims, kCapped>{}) : void()), ...);
