@@ -50,8 +50,7 @@ struct Attender {
   Shared& shared;
   unsigned warp;
   int releases;  // Whether this warp frees slots, in the block whose rank is its own number.
-  Cursor<Shared::kSlots> ring;
-  int steps;  // Of this job, the current one included.
+  int steps;     // Of this job, the current one included.
 
   MAGI_DEVICE void release(int slot) const {
     if (releases && elect()) shared.free[slot].arrive_in(warp % 4);

@@ -9,7 +9,7 @@ namespace {
 template <typename V>
 struct Exact : Attender<V> {
   using Base = Attender<V>;
-  using Base::arguments, Base::shared, Base::warp, Base::ring, Base::steps;
+  using Base::arguments, Base::shared, Base::warp, Base::steps;
 
   // The columns of Q that stay in registers. If they are all, the next job's load while this one runs.
   static constexpr int kHeld = V::kKeyDim == 256 ? 16 : V::kKeyDim == 192 ? 96 : V::kKeyDim;
@@ -19,6 +19,7 @@ struct Exact : Attender<V> {
   uint32_t q[kHeld / 4], weights[V::kKeys / 4];
   float out[V::kValueDim / 2];
   Softmax softmax;
+  Cursor<Base::Shared::kSlots> ring;
 
   MAGI_DEVICE bool begin(unsigned count) {
     const bool found = this->await_job(count);

@@ -54,16 +54,39 @@ struct TileSoftmax : Totals {
   }
 };
 
-// Of this thread's two rows.
+MAGI_DEVICE int bits(int score) { return score; }
+MAGI_DEVICE int bits(float score) {
+  int same;  // With a cast, the compiler would keep each score twice.
+  asm volatile("mov.b32 %0, %1;" : "=r"(same) : "f"(score));
+  return same;
+}
+
+// Of this thread's scores in a row.
+template <typename Score>
+MAGI_DEVICE int fold_bits(const Score (&scores)[kScores], int row, auto of_three) {
+  const Score* const own = scores + 2 * row;
+  int parts[] = {bits(own[0]), bits(own[1])};
+#pragma unroll
+  for (int i = 1; i < kScores / 4; ++i) parts[i % 2] = of_three(parts[i % 2], bits(own[4 * i]), bits(own[4 * i + 1]));
+  return of_three(parts[0], parts[1], parts[1]);
+}
+
+// Of this thread's two rows. Integers compare three at once. As those, floats are in order if the largest is not
+// negative, and otherwise in reverse.
 template <typename Score>
 MAGI_DEVICE void find_tops(const Score (&scores)[kScores], float (&tops)[2]) {
-  Score parts[2][2];
+  int found[2];
 #pragma unroll
-  for (int i = 0; i < kScores; i += 2) {
-    Score& part = parts[row_of(i)][i / 4 % 2];
-    part = i < 8 ? max(scores[i], scores[i + 1]) : max(max(part, scores[i]), scores[i + 1]);
+  for (int row = 0; row < 2; ++row)
+    found[row] = fold_bits(scores, row, [](int a, int b, int c) { return __vimax3_s32(a, b, c); });
+  if (!std::is_integral_v<Score> && __any_sync(kAllLanes, (found[0] | found[1]) < 0)) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int least = fold_bits(scores, row, [](int a, int b, int c) { return __vimin3_s32(a, b, c); });
+      found[row] = found[row] < 0 ? least : found[row];
+    }
   }
-  Score most[] = {max(parts[0][0], parts[0][1]), max(parts[1][0], parts[1][1])};
+  Score most[] = {reinterpret_cast<Score&>(found[0]), reinterpret_cast<Score&>(found[1])};
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2) {
     const Score others[] = {__shfl_xor_sync(kAllLanes, most[0], distance),
@@ -80,13 +103,14 @@ MAGI_DEVICE void find_tops(const Score (&scores)[kScores], float (&tops)[2]) {
 template <typename V>
 struct Quantized : Attender<V> {
   using Base = Attender<V>;
-  using Base::arguments, Base::shared, Base::warp, Base::ring, Base::steps;
+  using Base::arguments, Base::shared, Base::warp, Base::steps;
   using Score = V::Score;
   static constexpr int kCount = V::kValueDim / 2;
 
   Score scores[kScores];
   float top[2], out[kCount];
   TileSoftmax softmax;
+  unsigned taken;  // Slots of the ring.
 
   MAGI_DEVICE const float* scales_of(const Band& band, int which) const {
     return arguments.quantization.scales + ((band.empty() ? 0 : band.span.head) * kScaleRows + which) * V::kKeyDim;
@@ -140,14 +164,20 @@ struct Quantized : Attender<V> {
     sync_warpgroup(1 + warp / 4);
   }
 
+  // Each step has two slots of the ring: its keys, and then the values of the step before.
+  MAGI_DEVICE unsigned slot() const { return taken % shared.kSlots; }
+  MAGI_DEVICE unsigned parity() const { return taken / shared.kSlots % 2; }
+
   MAGI_DEVICE void await_tiles() const {
-    shared.full[ring.slot].wait(ring.parity);
-    shared.full[ring.slot + 1].wait(ring.parity);
+    shared.full[slot()].wait(parity());
+    shared.full[slot() + 1].wait(parity());
   }
 
   // After the last job, the next keys are zeros, and none follow.
   MAGI_DEVICE void step() {
-    const int key_slot = ring.advance().slot, value_slot = ring.advance().slot;
+    const unsigned key_slot = slot(), value_slot = key_slot + 1;
+    taken += 2;
+    const auto& keys = shared.keys(key_slot);
     const KeyTile tile = shared.key_tiles[key_slot];
     float factor[2], fresh[kCount + 4];
     softmax.follow(top, factor);
@@ -156,12 +186,12 @@ struct Quantized : Attender<V> {
     for (int i = 0; i < kScores; ++i)
       exponents[i] = fmaf(biased(scores[i]), softmax.scale[row_of(i)], -softmax.shift[row_of(i)]);
     pin(exponents);
-    multiply_bytes<V::kKeyDim>(scores, rows_of(shared.bytes.q, warp / 4 * 64), rows_of(shared.keys(key_slot)));
-    const bool arrived = shared.full[ring.slot].test(ring.parity) & shared.full[ring.slot + 1].test(ring.parity);
+    multiply_bytes<V::kKeyDim>(scores, rows_of(shared.bytes.q, warp / 4 * 64), rows_of(keys));
+    const bool arrived = shared.full[slot()].test(parity()) & shared.full[slot() + 1].test(parity());
     Sight sight(arguments.schedule, tile, warp);
     uint32_t weights[kScores / 4];
     softmax.weigh(exponents, weights);
-    multiply_bytes(fresh, weights, rows_of(shared.values(value_slot)));
+    multiply_bytes(fresh, weights, rows_of(*reinterpret_cast<const Base::Shared::Values*>(&keys + 1)));
 
     wait_for<1>(scores);
     if (sight.partial(V::kKeys)) hide(scores, sight.fill(), hidden_like(Score{}));

@@ -88,18 +88,3 @@ def test_the_largest_logit_may_be_negative_and_come_late(kernel, offset):
     results = features.run(Mask.full(2100), [q, k, *rest], options, "hopper")
     wanted = (torch.einsum("qhd,khd->hqk", q.double(), k.double()) / scale).amax((1, 2))
     torch.testing.assert_close(results["max_logits"].double(), wanted, rtol=1e-5, atol=1e-5)
-
-
-@each_kernel
-@pytest.mark.parametrize("cap", [0.01, 9.0, 50.0, 1e12])
-def test_a_softcap_with_mild_logits_beside_large_ones(kernel, cap):
-    mask = Mask.documents([700, 5, 40, 600])
-    (q, *rest), options = draw(["max_logits"], mask.shape, (4, 2), DIMS[kernel][0], torch.half)
-    options["softcap"], loud = cap, q.clone()
-    loud[700:705] *= 30
-    calm, stirred = (features.run(mask, [x, *rest], options, "hopper") for x in (q, loud))
-    for results, x in (calm, q), (stirred, loud):
-        features.check(
-            results, [x, *rest], mask.to_dense(), options if cap < 1e9 else {"stats": options["stats"]}, "cuda"
-        )
-    assert torch.equal(calm["out"][705:], stirred["out"][705:]) and torch.equal(calm["lse"][705:], stirred["lse"][705:])

@@ -100,6 +100,13 @@ def test_positions_hold_where_backward_splits_the_local_keys():
     check_all(2, listed, job=functools.partial(run_cases, function=attend_with_early_keys))
 
 
+@pytest.mark.gpu
+def test_a_lone_stage_runs_beside_both_parts_of_the_local_keys():
+    masks = Mask.causal(3000), Mask.documents([3000], window=500)
+    listed = [case(mask, ["sink"], (16, 2), backend="hopper", head_parallel=1, stages=1) for mask in masks]
+    check_all(2, listed, "cuda", functools.partial(run_cases, function=attend_with_early_keys))
+
+
 def wrapped(function, compiled, group, device, listed):
     torch.compiler.reset()
     function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function

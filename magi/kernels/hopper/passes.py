@@ -37,14 +37,14 @@ class Forward:
                 words = FORWARD_QUERIES * (self.shape.value_dim + 8)
                 self.state = self.lse.new_empty(self.program.packs, self.program.places, words)
         own, options = self.program, self.options
-        tables, holes, work = own.stages[stage]
+        tables, joints, holes, work = own.stages[stage]
         if options.scales is None:
             k, v = readable(k), readable(v, holes)
         else:
             k, v = k.contiguous(), quantizer.turn_values(v, tables[2], len(work.inner_edges) - 1, self.shape.keys)
         tensors = self.q, k, v, self.out, self.lse, self.state, options.sink, options.max_logits, options.scales
         settings = options.scale, options.softcap or 0.0, self.shape.key_dim, own.pack, *own.sharing[stage]
-        core().forward(*tensors, *tables, own.joints if own.pieces else None, self.counter, *settings, *_late(spare))
+        core().forward(*tensors, *tables, joints, self.counter, *settings, *_late(spare))
 
     def finish(self) -> tuple[Tensor, Tensor]:
         return self.out, self.lse
@@ -72,7 +72,7 @@ class Backward:
         self.follower = stream
 
     def run(self, stage: int, k: Tensor, v: Tensor, *, into: Pair | None = None, spare: Spare | None = None) -> Pair:
-        tables, holes, work = self.program.stages[stage]
+        tables, _, holes, work = self.program.stages[stage]
         (keys, k_heads, dim), heads, options = k.shape, self.size[1], self.options
         sharing = self.program.sharing(stage, heads, k_heads, into is not None)
         dk, dv = into or (k.new_empty(keys, k_heads, dim), k.new_empty(keys, k_heads, self.v_dim))

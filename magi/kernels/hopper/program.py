@@ -22,6 +22,7 @@ _NONE = np.zeros(0, np.int32)
 
 class Stage(NamedTuple):
     tables: tuple[Tensor, Tensor, Tensor, Tensor]  # items, runs, inner edges, patterns
+    joints: Tensor | None
     key_holes: Tensor | None
     work: Work
 
@@ -43,11 +44,12 @@ class Program:
 
         self.stages = []
         for index, stage in enumerate(work):
-            items, own_runs, self.joints, *tables = views[9 * index : 9 * index + 9]
+            items, own_runs, joints, *tables = views[9 * index : 9 * index + 9]
             patterns = items.new_empty(len(stage.member_offsets) - 1, PATTERN_WORDS)
             core().expand_patterns(*tables, patterns, tile[backward], backward)
             runs = own_runs if own_runs.numel() else tables[0]
-            self.stages.append(Stage((items, runs, tables[1], patterns), self._holes[1 + index], stage))
+            joints = joints if joints.numel() else None
+            self.stages.append(Stage((items, runs, tables[1], patterns), joints, self._holes[1 + index], stage))
 
         self._home = torch.accelerator.current_stream(device.index)
         self._counters = {self._home.stream_id: counter}
