@@ -11,7 +11,7 @@ import torch
 
 import magi
 from magi.kernels import hopper
-from magi.kernels.hopper.program import BackwardProgram, ForwardProgram, program
+from magi.kernels.hopper.program import BackwardProgram, ForwardProgram
 from magi.kernels.hopper.shapes import shape_for
 from magi.kernels.interface import Options, Stages
 from workloads import corpus, kernel_workloads
@@ -34,8 +34,11 @@ def median_seconds(call: Callable[[], object], repeats: int) -> float:
 def prepare(make_mask: Callable[[], magi.Mask], like: torch.Tensor) -> None:
     """All that the first forward and backward call with a mask do beyond later calls."""
     stages, shape = Stages([make_mask()]), shape_for(128, 128)
-    program(ForwardProgram, stages, like, shape, *HEADS)
-    program(BackwardProgram, stages, like, shape, False)[0].sharing(0, *HEADS)
+    assert shape
+    ForwardProgram(stages, like.device, shape, *HEADS, quantized=False).lend(like.get_device())
+    backward = BackwardProgram(stages, like.device, shape, ordered=False)
+    backward.lend(like.get_device())
+    backward.sharing(0, *HEADS)
 
 
 def call_times(calls: int = 100) -> dict[str, float]:

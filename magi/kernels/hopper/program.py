@@ -43,6 +43,7 @@ class Program:
         self.query_tiles, self.query_holes = queries.tiles, self._holes[0]
 
         self.stages = []
+        joints: Tensor | None
         for index, stage in enumerate(work):
             items, own_runs, joints, *tables = views[9 * index : 9 * index + 9]
             patterns = items.new_empty(len(stage.member_offsets) - 1, PATTERN_WORDS)
