@@ -144,6 +144,7 @@ def main() -> None:
             bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
         ending = losses[-math.ceil(options.steps / 10) :]
         say(f"Loss: {losses[0]:.3f} at the first step, {statistics.mean(ending):.3f} over the last {len(ending)}.")
+        del model  # Before the group: DDP would free that with the GIL held, which a gloo thread may be waiting for.
 
 
 if __name__ == "__main__":
