@@ -35,7 +35,7 @@ def _passes(name: str, mask: magi.Mask, data: list[Tensor], backend: str) -> dic
 
     results = forward()
     gradients = [dout, *map(torch.randn_like, results[1:])]
-    return {"forward": forward, "backward": partial(torch.autograd.grad, results, inputs, gradients, retain_graph=True)}
+    return {"forward": forward, "backward": partial(timing.backward, results, inputs, gradients)}
 
 
 def speeds(

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import magi
+from magi.cli import timing
 from magi.cli.workload import Workload
 
 # With the module that each needs.
@@ -40,7 +41,7 @@ class Contestant:
         return (self._attend(*self._inputs),)
 
     def backward(self) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(self._out, self._inputs, self._dout, retain_graph=True)
+        return timing.backward([self._out], self._inputs, [self._dout])
 
     def results(self) -> dict[str, Tensor]:
         tensors = (x[0].transpose(0, 1) if self._heads_first else x for x in (self._out.detach(), *self.backward()))

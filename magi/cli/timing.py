@@ -12,9 +12,16 @@ import torch.distributed as dist
 from magi.comm.process_groups import carrier
 
 Key = TypeVar("Key")
-Call = Callable[[], Sequence[torch.Tensor]]
+Tensors = Sequence[torch.Tensor]
+Call = Callable[[], Tensors]
 
 ROUND_SECONDS = 0.08
+
+
+def backward(results: Tensors, inputs: Tensors, gradients: Tensors) -> tuple[torch.Tensor, ...]:
+    """On this thread. Waking autograd's can outlast a short kernel, and training does so only once a step."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(results, inputs, gradients, retain_graph=True)
 
 
 def median_seconds(calls: Mapping[Key, Call], rounds: int) -> dict[Key, float]:

@@ -66,9 +66,8 @@ class Sharding:
             raise TypeError(f"mask is a {type(mask).__name__}, but must be a magi.Mask")
         if mask.shape[0] != self.tokens:
             raise ValueError(f"mask has shape {mask.shape}, but must have the plan's {self.tokens} queries")
-        local = Mask._of(join(own_slices(mask, self.placement, self.rank)), (self.local_tokens, mask.shape[1]))
-        local._rearranged = self.placement.world_size > 1
-        return local
+        slices = join(own_slices(mask, self.placement, self.rank))
+        return Mask._of(slices, (self.local_tokens, mask.shape[1]), rearranged=self.placement.world_size > 1)
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of all ranks' scalars, with the same bits on each. It is differentiable."""
