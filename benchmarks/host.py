@@ -38,7 +38,7 @@ def prepare(make_mask: Callable[[], magi.Mask], like: torch.Tensor) -> None:
     ForwardProgram(stages, like.device, shape, *HEADS, quantized=False).lend()
     backward = BackwardProgram(stages, like.device, shape, ordered=False)
     backward.lend()
-    backward.sharing(0, *HEADS)
+    backward.jobs(0, *HEADS)
 
 
 def call_times(calls: int = 100) -> dict[str, float]:

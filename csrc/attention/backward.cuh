@@ -68,6 +68,10 @@ struct Worker {
     pack(V::kType, weights, exact);
   }
 
+  MAGI_DEVICE bool is_wide(const KeyTask& task) const {
+    return unsigned(uniform(task.span.start) - arguments.first_wide) < arguments.wide_rows;
+  }
+
   // Writes this warp's rows of dk or dv in fp32, or adds them if jobs share the rows. Predicated by hand: with
   // branches here ptxas no longer proves the main loop's counters uniform, and spills.
   template <int kCount>
@@ -76,15 +80,16 @@ struct Worker {
     for (int row = 0; row < 2; ++row) {
       const int key = key_row() + row * 8 + lane() / 4;
       const int columns = key < span.rows ? dim : 0;
-      float* const first = gradient + (int64_t{span.start + key} * arguments.key_heads + span.head) * dim;
+      float* const first =
+          gradient + (int64_t{span.start - arguments.first_wide + key} * arguments.key_heads + span.head) * dim;
 #pragma unroll
       for (int i = 2 * row; i < kCount; i += 4) {
         asm volatile(
-            "{ .reg .pred store, add, shares; setp.gt.s32 shares, %3, 1; setp.gt.and.s32 add, %4, %5, shares;"
+            "{ .reg .pred store, add, shares; setp.ne.s32 shares, %3, 0; setp.gt.and.s32 add, %4, %5, shares;"
             " setp.gt.and.s32 store, %4, %5, !shares;"
             " @store st.global.v2.f32 [%0], {%1, %2}; @add red.global.add.v2.f32 [%0], {%1, %2}; }"
             :
-            : "l"(first + i / 4 * 8 + lane() % 4 * 2), "f"(values[i]), "f"(values[i + 1]), "r"(arguments.splits),
+            : "l"(first + i / 4 * 8 + lane() % 4 * 2), "f"(values[i]), "f"(values[i + 1]), "r"(arguments.adds),
               "r"(columns), "r"(i / 4 * 8));
       }
     }
@@ -111,7 +116,7 @@ struct Worker {
 
   // For a warp that holds dk and dv of its own 16 keys.
   MAGI_DEVICE void write_both(const KeyTask& task, const auto& dk, const auto& dv, auto& staging) const {
-    if (arguments.wide_dk) {
+    if (is_wide(task)) {
       in_turn(task, [&] {
         write_wide(arguments.wide_dv, arguments.value_dim, task.span, dv);
         write_wide(arguments.wide_dk, arguments.key_dim, task.span, dk);
@@ -149,6 +154,7 @@ __global__ __launch_bounds__(kThreads, 1) void backward(const __grid_constant__ 
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) prefetch_maps(arguments.q, arguments.k, arguments.v, arguments.dout);
   __syncthreads();
+  await_kernel_before();
 
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp >= 4) {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "attention/launch.h"
-#include "common/error.h"
+#include "common/chain.cuh"
 #include "common/fragment.cuh"
 
 namespace magi {
@@ -31,6 +31,7 @@ MAGI_DEVICE float dot(Half type, uint4 a, uint4 b) {
 template <int kChunks>
 __global__ __launch_bounds__(kThreads) void prepare(RowArguments arguments, Rows out, Rows dout, const float* lse,
                                                     const float* dlse, SinkArguments sinks) {
+  join_chain();
   const int heads = out.heads, head = blockIdx.x % heads, tile = blockIdx.x / heads;
   const int row = threadIdx.x / 8, part = threadIdx.x % 8, token = arguments.edges[tile] + row;
   const int64_t place = int64_t{head} * arguments.tiles + tile, at = int64_t{token} * heads + head;
@@ -68,6 +69,7 @@ __global__ __launch_bounds__(kThreads) void prepare(RowArguments arguments, Rows
 
 // Four neighbouring lanes of the backward kernel hold 8 columns of two rows. A thread here takes all of those.
 __global__ void finish(RowArguments arguments, Rows dq, float scale) {
+  join_chain();
   const int heads = dq.heads, head = blockIdx.x % heads, tile = blockIdx.x / heads;
   const int half = threadIdx.y, chunks = blockDim.x, quad = threadIdx.z % 8, band = threadIdx.z / 8;
   const int chunk = half * chunks + threadIdx.x;
@@ -79,7 +81,7 @@ __global__ void finish(RowArguments arguments, Rows dq, float scale) {
 
   float4 found[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) found[i] = __ldg(source + i);
+  for (int i = 0; i < 4; ++i) found[i] = source[i];
   uint32_t upper[4], lower[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -92,6 +94,7 @@ __global__ void finish(RowArguments arguments, Rows dq, float scale) {
 }
 
 __global__ void round_pair(const float4* wide, uint2* dk, uint2* dv, Half type, int64_t dk_count, int64_t count) {
+  join_chain();
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= count) return;
   const float4 values = wide[index];
@@ -99,26 +102,36 @@ __global__ void round_pair(const float4* wide, uint2* dk, uint2* dv, Half type, 
                                                            pack(type, values.z, values.w)};
 }
 
+__global__ void zero(uint4* vectors, int64_t count) {
+  join_chain();
+  if (const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count) vectors[index] = {};
+}
+
+Grid thread_each(int64_t count) { return {unsigned((count + kThreads - 1) / kThreads), kThreads}; }
+
 }  // namespace
 
 void launch_prepare_backward(const RowArguments& arguments, Rows out, Rows dout, const float* lse, const float* dlse,
                              SinkArguments sinks, cudaStream_t stream) {
-  const auto kernel = out.columns > 128 ? prepare<4> : prepare<2>;
-  kernel<<<arguments.tiles * out.heads, kThreads, 0, stream>>>(arguments, out, dout, lse, dlse, sinks);
-  check(cudaGetLastError(), "launch the pass before backward");
+  launch_chained(out.columns > 128 ? prepare<4> : prepare<2>, {unsigned(arguments.tiles * out.heads), kThreads}, stream,
+                 "launch the pass before backward", arguments, out, dout, lse, dlse, sinks);
 }
 
 void launch_finish_backward(const RowArguments& arguments, Rows dq, float scale, cudaStream_t stream) {
-  finish<<<arguments.tiles * dq.heads, dim3(arguments.key_dim / 16, 2, 32), 0, stream>>>(arguments, dq, scale);
-  check(cudaGetLastError(), "launch the pass after backward");
+  launch_chained(finish, {unsigned(arguments.tiles * dq.heads), dim3(arguments.key_dim / 16, 2, 32)}, stream,
+                 "launch the pass after backward", arguments, dq, scale);
 }
 
-void launch_round(const float* wide, Rows dk, Rows dv, int64_t keys, cudaStream_t stream) {
-  const int64_t dk_count = keys * dk.heads * dk.columns / 4, count = dk_count + keys * dv.heads * dv.columns / 4;
-  round_pair<<<(count + kThreads - 1) / kThreads, kThreads, 0, stream>>>(
-      reinterpret_cast<const float4*>(wide), static_cast<uint2*>(dk.data), static_cast<uint2*>(dv.data), dk.type,
-      dk_count, count);
-  check(cudaGetLastError(), "launch the rounding of dk and dv");
+void launch_zero(void* words, int64_t count, cudaStream_t stream) {
+  launch_chained(zero, thread_each(count / 4), stream, "zero some sums", static_cast<uint4*>(words), count / 4);
+}
+
+void launch_round(const float* wide, Rows dk, Rows dv, int64_t first, int64_t keys, cudaStream_t stream) {
+  const int64_t dk_row = dk.heads * dk.columns / 4, dv_row = dv.heads * dv.columns / 4,
+                count = keys * (dk_row + dv_row);
+  launch_chained(round_pair, thread_each(count), stream, "launch the rounding of dk and dv",
+                 reinterpret_cast<const float4*>(wide), static_cast<uint2*>(dk.data) + first * dk_row,
+                 static_cast<uint2*>(dv.data) + first * dv_row, dk.type, keys * dk_row, count);
 }
 
 }  // namespace magi

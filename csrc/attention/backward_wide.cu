@@ -227,7 +227,7 @@ struct ByRoles : Wide<V> {
     const bool weighs = warp < 4;
 #pragma unroll
     for (float& value : gradient) value *= weighs ? 1 : arguments.scale;
-    if (arguments.wide_dk) {
+    if (this->is_wide(task)) {
       this->in_turn(task, [&] {
         this->write_wide(weighs ? arguments.wide_dv : arguments.wide_dk,
                          weighs ? arguments.value_dim : arguments.key_dim, task.span, gradient);

@@ -79,12 +79,12 @@ RowArguments parts_of(Tensor scratch, const int* edges) {
           reinterpret_cast<int*>(statistics + count)};
 }
 
-// dk and dv are of 16 bits or 32. Jobs that share their rows need zeros in them or, with 16, `sums`: room for both in
-// fp32, one after the other.
-// An ordered schedule needs `turns`, with room for dq_turns and key_turns.
+// dk and dv are of 16 bits or 32. Jobs that share their rows need zeros in them or, with 16, `sums`: room for those
+// rows of both in fp32, from `first_summed` on.
+// An ordered schedule needs `turns`, with room for dq_turns and key_turns, in whole 16 bytes.
 void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor dk, Tensor dv, MaybeTensor sums,
               MaybeTensor turns, Tensor items, Tensor runs, Tensor edges, Tensor patterns, Tensor counter, double scale,
-              double softcap, int splits, bool in_waves, bool by_tile, int section, int spare_sms,
+              double softcap, int first_summed, int splits, bool in_waves, bool by_tile, int section, int spare_sms,
               int64_t late_stream) {
   if (items.numel() == 0) return;
   const Place place(k);
@@ -92,28 +92,33 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor 
   const int key_heads = k.size(1), group = q.size(1) / key_heads, keys = key_rows(parts.key_dim);
   const Half type = rows(k).type;
   float *wide_dk = nullptr, *wide_dv = nullptr;
+  int wide_rows = 0;
   if (sums.has_value()) {
-    wide_dk = data<float>(sums), wide_dv = wide_dk + dk.numel();
-    place.zero(wide_dk, dk.numel() + dv.numel());
+    wide_rows = sums.value().size(0);
+    wide_dk = data<float>(sums), wide_dv = wide_dk + wide_rows * k.size(1) * k.size(2);
+    launch_zero(wide_dk, sums.value().numel(), place.stream);
   } else if (dk.dtype().bits == 32) {
-    wide_dk = data<float>(dk), wide_dv = data<float>(dv);
+    wide_dk = data<float>(dk), wide_dv = data<float>(dv), wide_rows = dk.size(0);
   }
   int* const dq_turns = data<int>(turns);
-  if (dq_turns) place.zero(dq_turns, turns.value().numel());
+  if (dq_turns) launch_zero(dq_turns, turns.value().numel(), place.stream);
 
   BackwardArguments arguments{
       .q = map_or(q, k, kBackwardQueries),
       .k = make_tile_map(rows(k), keys),
       .v = make_tile_map(rows(v), keys),
       .dout = map_or(dout, k, kBackwardQueries),
-      .dk = wide_dk ? CUtensorMap{} : make_tile_map(rows(dk), 16),
-      .dv = wide_dv ? CUtensorMap{} : make_tile_map(rows(dv), 16),
+      .dk = wide_rows == dk.size(0) ? CUtensorMap{} : make_tile_map(rows(dk), 16),
+      .dv = wide_rows == dk.size(0) ? CUtensorMap{} : make_tile_map(rows(dv), 16),
       .schedule = schedule(items, runs, edges, patterns, counter, key_heads * splits, section),
       .statistics = parts.statistics,
       .dq_sums = parts.dq_sums,
       .claims = parts.claims,
       .wide_dk = wide_dk,
       .wide_dv = wide_dv,
+      .first_wide = first_summed,
+      .wide_rows = wide_rows,
+      .adds = splits > 1 || sums.has_value(),
       .dq_turns = dq_turns,
       .key_turns = dq_turns && splits > 1 ? dq_turns + q.size(1) * parts.tiles : nullptr,
       .key_heads = key_heads,
@@ -130,7 +135,7 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor 
   arguments.schedule.ordered = dq_turns;
   const auto launch = parts.key_dim > 128 ? launch_wide_backward : launch_narrow_backward;
   launch(arguments, place.launch({type, parts.key_dim, softcap > 0}, spare_sms, late_stream));
-  if (sums.has_value()) launch_round(wide_dk, rows(dk), rows(dv), dk.size(0), place.stream);
+  if (sums.has_value()) launch_round(wide_dk, rows(dk), rows(dv), first_summed, wide_rows, place.stream);
 }
 
 // A contiguous array on the host.
@@ -195,7 +200,7 @@ void finish_backward(Tensor scratch, Tensor edges, Tensor dq, double scale) {
 }
 
 // Raise it, here and in magi/core.py, whenever Python and the libraries change what they pass each other.
-int interface() { return 5; }
+int interface() { return 6; }
 
 // Raises if the driver is older than the CUDA that this library was built with.
 void check_driver() {

@@ -119,6 +119,7 @@ __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ F
   if (threadIdx.x == 0) shared.init(arguments.cluster);
   if (threadIdx.x == 32) prefetch_maps(arguments.q, arguments.k, arguments.v, arguments.out);
   paired ? cluster_sync() : __syncthreads();
+  await_kernel_before();
 
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp < 4) {

@@ -88,12 +88,15 @@ struct BackwardArguments {
   const Statistics* statistics;  // [heads, query tiles]
   float* dq_sums;                // [heads, query tiles, a tile in fragment order]
   int* claims;                   // [heads, query tiles]
-  float *wide_dk, *wide_dv;      // [keys, key heads, dim]. If set, they replace the maps dk and dv.
+  // [wide_rows, key heads, dim]. They replace the maps dk and dv for that many keys, from `first_wide` on.
+  float *wide_dk, *wide_dv;
+  int first_wide, wide_rows;
+  int adds;  // Whether jobs share those rows.
   // With an ordered schedule, whose turn it is to add. They start at 0.
   int* dq_turns;   // [heads, query tiles]: the key tile that has added last, plus 1.
   int* key_turns;  // [key tiles, key heads, warps]: how many splits have added.
   int key_heads, group, query_tiles, key_dim, value_dim;
-  int splits;     // Units that share a key head. If several, they add to wide_dk and wide_dv.
+  int splits;     // Units that share a key head.
   bool in_waves;  // Jobs walk down their query tiles. In waves, every second chipful of them walks up.
   int together;   // A job takes each tile in this many heads, 1 or all its own, before the next tile.
   Scales scales;
@@ -146,6 +149,10 @@ void launch_expand_patterns(const PatternArguments& arguments, int runs, cudaStr
 void launch_prepare_backward(const RowArguments& arguments, Rows out, Rows dout, const float* lse, const float* dlse,
                              SinkArguments sinks, cudaStream_t stream);
 void launch_finish_backward(const RowArguments& arguments, Rows dq, float scale, cudaStream_t stream);
+// `count` is a multiple of 4.
+void launch_zero(void* words, int64_t count, cudaStream_t stream);
+// `wide` holds that many keys of dk and then of dv, from `first` on. All are contiguous.
+void launch_round(const float* wide, Rows dk, Rows dv, int64_t first, int64_t keys, cudaStream_t stream);
 
 struct Keys {
   Rows k, v;
@@ -160,8 +167,5 @@ void launch_settle(const float* found, int parts, int heads, int group, int dim,
 void launch_quantize_keys(Keys keys, const float* scales, int group, bool integers, uint8_t* k8, uint8_t* v8,
                           cudaStream_t stream);
 void launch_turn_values(Rows v8, const int* edges, int tiles, void* turned, cudaStream_t stream);
-
-// `wide` holds dk and then dv, which are contiguous.
-void launch_round(const float* wide, Rows dk, Rows dv, int64_t keys, cudaStream_t stream);
 
 }  // namespace magi

@@ -4,8 +4,7 @@
 #include <algorithm>
 
 #include "attention/launch.h"
-#include "common/error.h"
-#include "common/sync.cuh"
+#include "common/chain.cuh"
 
 namespace magi {
 
@@ -61,12 +60,9 @@ void launch_persistent(auto arguments, int cluster, const Launch& launch) {
           "size shared memory");
     sized_on = launch.device;
   }
-  const auto start = [&](int takers, cudaStream_t stream) {
-    cudaLaunchAttribute shape{.id = cudaLaunchAttributeClusterDimension,
-                              .val = {.clusterDim = {unsigned(cluster), 1, 1}}};
-    const cudaLaunchConfig_t config{
-        dim3(takers * cluster), dim3(kThreads), sizeof(Shared), stream, &shape, cluster > 1};
-    check(cudaLaunchKernelEx(&config, kKernel, arguments), "launch attention");
+  const auto start = [&](unsigned takers, cudaStream_t stream) {
+    launch_chained(kKernel, {takers * cluster, kThreads, sizeof(Shared), unsigned(cluster)}, stream, "launch attention",
+                   arguments);
   };
   if (early == schedule.takers) return start(early, launch.stream);
 

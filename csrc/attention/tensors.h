@@ -49,10 +49,6 @@ struct Place {
     return {kind, stream, reinterpret_cast<cudaStream_t>(late_stream), device, count, spare_sms};
   }
 
-  void zero(void* words, int64_t count) const {
-    check(cudaMemsetAsync(words, 0, count * sizeof(float), stream), "zero some sums");
-  }
-
   int device;
   DeviceScope scope;
   cudaStream_t stream;

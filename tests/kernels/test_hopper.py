@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from magi import Mask
-from magi.kernels.hopper import sharing
+from magi.kernels.hopper import pieces, sharing
 from tests import features, oracle, strategies
 from tests.kernels.test_backends import run_stages
 
@@ -78,6 +78,18 @@ def test_few_queries_against_many_keys(kernel, queries, heads):
     mask = Mask.concat([Mask.causal(queries, 9000), Mask.causal(3, 2), Mask.full(queries, 5001)])
     tensors, options = draw(["sink", "max_logits"] * (queries % 5 > 0), mask.shape, heads, DIMS[kernel][queries > 1])
     check(mask, mask.to_dense(), tensors, options)
+
+
+@each_kernel
+@pytest.mark.parametrize("heads", [(3, 3), (8, 2)])
+@pytest.mark.parametrize("around", [0, 300])
+def test_few_keys_against_many_queries(kernel, heads, around, monkeypatch):
+    cuts, cut_backward = [], pieces.cut_backward
+    monkeypatch.setattr(pieces, "cut_backward", lambda *arguments: cuts.append(cut_backward(*arguments)) or cuts[-1])
+    mask = Mask.concat([Mask.causal(around // 3), Mask.full(9001, 150), Mask.full(around // 9, around)])
+    tensors, options = draw([], mask.shape, heads, DIMS[kernel][heads[0] > 3])
+    check(mask, mask.to_dense(), tensors, options)
+    assert [cut.summed for cut in cuts] == [range(around // 3, around // 3 + 150)]
 
 
 @each_kernel

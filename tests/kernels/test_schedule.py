@@ -109,7 +109,7 @@ def test_an_ordered_item_waits_for_the_last_earlier_one_at_each_tile(seed):
 def test_pieces_share_out_their_item_s_steps_in_order(seed):
     mask = Mask.concat([strategies.random_mask(np.random.default_rng(seed), 30, square=False)[0], Mask.causal(5, 400)])
     stage = work_of(mask, False, (8, 4))
-    items, joints = pieces.cut(stage, 1 + seed % 3, 132)
+    items, joints = pieces.cut_forward(stage, 1 + seed % 3, 132)
     assert joints[0, 2] == 0 and joints[1:, 2].tolist() == joints[:-1, 3].tolist()
     places = {start: list(range(first, stop)) for start, _, first, stop in joints.tolist()}
     for whole in stage.items:
@@ -122,14 +122,48 @@ def test_pieces_share_out_their_item_s_steps_in_order(seed):
 
 
 @native
-def test_only_few_queries_are_packed_and_cut():
+def test_only_few_queries_are_cut_and_many_slices_are_not_packed():
     def shared(mask):
         pack = sharing.pack_size(Stages([mask]), shapes.SHAPES[1], 4, quantized=False)
-        cut = pieces.cut(work_of(mask, False, (128 // pack, 128)), 32 // pack, 132)
+        cut = pieces.cut_forward(work_of(mask, False, (128 // pack, 128)), 32 // pack, 132)
         return pack, cut and len(cut[0]) * 32 // pack
 
-    assert shared(Mask.causal(8192)) == (1, None)
+    assert shared(Mask.causal(8192)) == (2, None)
+    assert shared(Mask.block_causal([8192], block=4)) == (1, None)
     assert shared(Mask.full(1, 1 << 17)) == (4, 2 * 132)
+
+
+@native
+@pytest.mark.parametrize("seed", range(40))
+def test_backward_pieces_share_out_their_item_s_steps_and_sum_its_keys(seed):
+    rng = np.random.default_rng(seed)
+    before, after = (strategies.random_mask(rng, 40, square=False)[0] for _ in range(2))
+    stage = work_of(Mask.concat([before, Mask.full(900, 17), after]), True, (4, 8))
+    items, runs, summed = pieces.cut_backward(stage, 1 + seed % 4, 1 + seed % 3, 1, 132)
+    assert (np.diff(items[:, work.STEPS]) <= 0).all()
+    for whole in stage.items:
+        own = items[items[:, work.TILE] == whole[work.TILE]]
+        assert (own[:, : work.FIRST_RUN] == whole[: work.FIRST_RUN]).all() and len(own)
+        for item in own:  # The kernel walks the runs, and counts on the steps.
+            assert np.diff(runs[item[work.FIRST_RUN] : item[work.STOP_RUN], 1:3]).sum() == item[work.STEPS]
+        assert sorted(step for item in own for step in steps_of(item, runs)) == steps_of(whole, stage.runs)
+        inside = [key in summed for key in range(whole[work.START], whole[work.START] + whole[work.ROWS])]
+        assert all(inside) or (len(own) == 1 and not any(inside))
+
+
+@native
+def test_backward_is_cut_only_where_long_items_would_leave_the_chip_idle():
+    def summed(mask, group, k_heads):
+        stage = work_of(mask, backward=True)
+        splits = sharing.share_backward(stage, group * k_heads, k_heads, 132, wide=False).splits
+        cut = pieces.cut_backward(stage, group, k_heads, splits, 132)
+        return cut and cut.summed
+
+    assert summed(Mask.causal(32768), 4, 8) is None
+    assert summed(Mask.full(32768, 77), 1, 24) == range(77)
+    assert summed(
+        Mask.documents([32768], window=1024) | Mask.from_ranges([(4, 32768)], [(0, 4)], shape=(32768, 32768)), 4, 8
+    ) == range(128)
 
 
 @native

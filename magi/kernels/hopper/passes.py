@@ -82,14 +82,15 @@ class Backward:
         self.follower = stream
 
     def run(self, stage: int, k: Tensor, v: Tensor, *, into: Pair | None = None, spare: Spare | None = None) -> Pair:
-        tables, _, holes, work = self.program.stages[stage]
+        _, _, holes, work = self.program.stages[stage]
         (keys, k_heads, dim), heads, options = k.shape, self.size[1], self.options
-        sharing = self.program.sharing(stage, heads, k_heads, into is not None)
+        tables, sharing, summed, _ = self.program.jobs(stage, heads, k_heads, into is not None)
         dk, dv = into or (_empty(k, k.dtype, keys, k_heads, dim), _empty(k, k.dtype, keys, k_heads, self.v_dim))
-        sums = _empty(k, torch.float32, keys, k_heads, dim + self.v_dim) if sharing.splits > 1 and not into else None
+        sums = _empty(k, torch.float32, len(summed), k_heads, dim + self.v_dim) if summed else None
         turns = None
         if options.deterministic:
-            turns = self.counter.new_empty(heads * self.program.query_tiles + WARPS * k_heads * len(work.items))
+            words = heads * self.program.query_tiles + WARPS * k_heads * len(work.items)
+            turns = self.counter.new_empty(words + -words % 4)
         tensors = self.q, readable(k, holes), readable(v, holes), self.dout, self.scratch, dk, dv, sums, turns
         if into and sharing.splits > 1:
             dk.zero_(), dv.zero_()
@@ -97,7 +98,8 @@ class Backward:
             self.follower.wait_stream(torch.cuda.current_stream(k.device))
             self.follower = None
         counter = self.counter[stage:] if stage else self.counter
-        core().backward(*tensors, *tables, counter, options.scale, options.softcap or 0.0, *sharing, *_late(spare))
+        settings = options.scale, options.softcap or 0.0, summed.start, *sharing
+        core().backward(*tensors, *tables, counter, *settings, *_late(spare))
         return dk, dv
 
     def finish(self) -> Tensor:

@@ -1,15 +1,27 @@
-"""Cuts the long items of a forward pass with few jobs into pieces, so that the chip stays full."""
+"""Cuts the long items of a pass with few jobs into pieces, so that the chip stays full."""
+
+import heapq
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from magi.arrays import expand
-from magi.kernels.hopper.work import FIRST_RUN, FLAGS, ROWS, SKIP, START, STEPS, TILE, Table, Work
+from magi.kernels.hopper.sharing import ADD_COST, JOB_COST, MOST_IN_STEP, ROWS_A_STEP
+from magi.kernels.hopper.work import FIRST_RUN, FLAGS, ROWS, SKIP, START, STEPS, STOP_RUN, TILE, Table, Work
+from magi.mask.slices import Integers, split
 
-# In steps: what merging the pieces costs, and the shortest piece.
+# In forward steps: what merging the pieces costs, and the shortest piece.
 JOIN_COST, SHORTEST = 6, 2
 
 
-def cut(work: Work, jobs: int, sms: int) -> tuple[Table, Table] | None:
+class BackwardPieces(NamedTuple):
+    items: Table
+    runs: Table
+    summed: range  # The keys whose dk and dv are added up in fp32.
+
+
+def cut_forward(work: Work, jobs: int, sms: int) -> tuple[Table, Table] | None:
     """The items with pieces for the long ones, and their joints (csrc/attention/schedule.h), if that is faster.
 
     Each item runs in `jobs` blocks. A piece leaves its result in a place of its own in the state.
@@ -23,14 +35,69 @@ def cut(work: Work, jobs: int, sms: int) -> tuple[Table, Table] | None:
     counts = np.clip(2 * sms * steps // (total * jobs), 1, np.maximum(1, steps // SHORTEST))
     item, rank = expand(counts)
     first, stop = (steps[item] * (rank + end) // counts[item] for end in (0, 1))
-    runs = work.runs.reshape(-1, 4)
-    passed = np.concatenate([(0,), np.cumsum(runs[:, 2] - runs[:, 1])])
+    passed = _steps_before_runs(work)
     start = passed[work.items[item, FIRST_RUN]] + first
     run = passed.searchsorted(start, "right") - 1
 
-    pieces, split = work.items[item], counts[item] > 1
+    pieces, shared = work.items[item], counts[item] > 1
     pieces[:, FIRST_RUN], pieces[:, SKIP], pieces[:, STEPS] = run, start - passed[run], stop - first
-    pieces[split, TILE], pieces[split, FLAGS] = np.arange(split.sum()), 0
+    pieces[shared, TILE], pieces[shared, FLAGS] = np.arange(shared.sum()), 0
     ends = np.cumsum(counts[counts > 1])
     joints = np.column_stack([work.items[counts > 1][:, [START, ROWS]], ends - counts[counts > 1], ends])
     return (pieces[np.argsort(first - stop, kind="stable")], joints.astype(np.int32)) if len(joints) else None
+
+
+def cut_backward(work: Work, group: int, k_heads: int, splits: int, sms: int) -> BackwardPieces | None:
+    """Jobs that take all `group` heads and some of an item's queries, if they beat sharing the heads among `splits`.
+
+    Only the long items then pay for sums in fp32, and a key head with one query head can be shared too.
+    """
+    steps = work.items[:, STEPS].astype(np.int64)
+    even = int(steps.sum()) * k_heads / sms
+    if group > MOST_IN_STEP or 4 * steps.max(initial=0) <= 3 * even:
+        return None
+
+    def duration(jobs: Integers, starts: Integers, units: int, summed: range) -> float:
+        adds = (summed.start <= starts) & (starts < summed.stop)
+        return _makespan(jobs + JOB_COST + ADD_COST * adds, units, sms) + len(summed) * k_heads / ROWS_A_STEP
+
+    keys = range(int(work.outer_edges[-1]) if splits > 1 else 0)
+    best, shortest = None, duration(steps * group // splits, work.items[:, START], k_heads * splits, keys)
+    for most in (math.ceil(even), math.ceil(even / 2)):
+        if most < steps.max():
+            cut = _at_most(work, most)
+            time = duration(cut.items[:, STEPS] * group, cut.items[:, START], k_heads, cut.summed)
+            best, shortest = (cut, time) if time < shortest else (best, shortest)
+    return best
+
+
+def _at_most(work: Work, most: int) -> BackwardPieces:
+    """Pieces of `most` steps and a rest, the longest first. They count from an item's end, where its jobs start."""
+    passed = _steps_before_runs(work)
+    item, rank = expand(np.maximum(1, -(-work.items[:, STEPS].astype(np.int64) // most)))
+    pieces = work.items[item]
+    stop = passed[pieces[:, STOP_RUN]] - rank * most
+    first = np.maximum(passed[pieces[:, FIRST_RUN]], stop - most)
+    piece, run, run_first, run_stop = split(first, stop, passed)
+    runs = work.runs.reshape(-1, 4)[run]
+    runs[:, 1] += run_first - passed[run]
+    runs[:, 2] -= passed[run + 1] - run_stop
+
+    bounds = piece.searchsorted(np.arange(len(pieces) + 1))
+    pieces[:, FIRST_RUN], pieces[:, STOP_RUN], pieces[:, STEPS] = bounds[:-1], bounds[1:], stop - first
+    shared = pieces[rank > 0]
+    summed = range(shared[:, START].min(), (shared[:, START] + shared[:, ROWS]).max())
+    return BackwardPieces(pieces[np.argsort(first - stop, kind="stable")], runs, summed)
+
+
+def _makespan(costs: Integers, copies: int, sms: int) -> float:
+    """When the last job ends, if the longest start first. Those after the first few waves merely fill gaps."""
+    ends = [0] * sms
+    for cost in np.sort(costs)[::-1][: 4 * sms // copies + 1].repeat(copies).tolist():
+        heapq.heapreplace(ends, ends[0] + cost)
+    return max(max(ends), int(costs.sum()) * copies / sms)
+
+
+def _steps_before_runs(work: Work) -> Integers:
+    runs = work.runs.reshape(-1, 4)
+    return np.concatenate([(0,), np.cumsum(runs[:, 2] - runs[:, 1])])

@@ -92,29 +92,50 @@ class ForwardProgram(Program):
         self.sharing = [sharing.share_forward(stage.work, shape, self.packs, k_heads) for stage in self.stages]
 
     def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
-        if not (self._alone and (cut := pieces.cut(work, self.packs, self._sms))):
+        if not (self._alone and (cut := pieces.cut_forward(work, self.packs, self._sms))):
             return work.items, _NONE, _NONE
         items, joints = cut
         self.places = int(joints[-1, -1])
         return items, _NONE, joints
 
 
+class Jobs(NamedTuple):
+    """How a backward stage runs with some head counts."""
+
+    tables: tuple[Tensor, ...]
+    sharing: sharing.BackwardSharing
+    summed: range  # The keys whose dk and dv several jobs may add to.
+    own_tables: Resident | None = None
+
+
 class BackwardProgram(Program):
     def __init__(self, stages: Stages, device: torch.device, shape: Shape, ordered: bool) -> None:
         self._sms, self._ordered = _sms(device.index), ordered
-        self._sharing: dict[tuple[int, int, int, bool], sharing.BackwardSharing] = {}
+        self._jobs: dict[tuple[int, int, int, bool], Jobs] = {}
         super().__init__(stages, device, (BACKWARD_QUERIES, shape.keys), backward=True)
 
     def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
         return (*in_turns(work), _NONE) if self._ordered else (work.items, _NONE, _NONE)
 
-    def sharing(self, stage: int, heads: int, k_heads: int, wide: bool = False) -> sharing.BackwardSharing:
+    def jobs(self, stage: int, heads: int, k_heads: int, wide: bool = False) -> Jobs:
+        """Ready for the current stream."""
         key = stage, heads, k_heads, wide
-        if key not in self._sharing:
-            work = self.stages[stage].work
-            share = sharing.share_ordered if self._ordered else sharing.share_backward
-            self._sharing[key] = share(work, heads, k_heads, self._sms, wide=wide)
-        return self._sharing[key]
+        if (jobs := self._jobs.get(key)) is None:
+            jobs = self._jobs[key] = self._share(self.stages[stage], heads, k_heads, wide)
+        if jobs.own_tables:
+            jobs.own_tables.lend()
+        return jobs
+
+    def _share(self, stage: Stage, heads: int, k_heads: int, wide: bool) -> Jobs:
+        tables, _, _, work = stage
+        share = sharing.share_ordered if self._ordered else sharing.share_backward
+        shared, group, device = share(work, heads, k_heads, self._sms, wide=wide), heads // k_heads, tables[0].device
+        if wide or self._ordered or not (cut := pieces.cut_backward(work, group, k_heads, shared.splits, self._sms)):
+            return Jobs(tables, shared, range(int(work.outer_edges[-1]) if shared.splits > 1 and not wide else 0))
+        refuse_capture(device)
+        table, own = _upload_together([cut.items, cut.runs], device)
+        shared = shared._replace(splits=1, section=k_heads)
+        return Jobs((*own, *tables[2:]), shared, cut.summed, Resident([table], device))
 
 
 def program(kind: Callable[..., P], stages: Stages, q: Tensor, *settings: object) -> tuple[P, Tensor]:

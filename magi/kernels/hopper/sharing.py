@@ -48,10 +48,11 @@ def pack_size(stages: Stages, shape: Shape, group: int, quantized: bool) -> int:
     """How many heads of a group share a forward tile. The more, the fewer tokens it needs to be full."""
     if group == 1:
         return 1
-    # A stage's mask cuts across the tiles. With pairs of blocks kept, fewer tokens then waste less at no cost.
-    # They always do, but lengthen the schedule, which a call without backward has time for.
-    least = 1 if (len(stages.slices) == 1 and not quantized) or group % 4 else 2 if group % 8 else 4
     rows = np.diff(partition(stages, (FORWARD_QUERIES, shape.keys))[0].edges)
+    # With pairs of blocks kept, fewer tokens waste less on a mask's edges at no cost. But they lengthen the schedule,
+    # which shows with many slices. A plan, and a call without backward, have time for that.
+    intricate = len(stages.slices) == 1 and len(stages.slices[0]) > len(rows) and not quantized
+    least = 1 if intricate or group % 4 else 2 if group % 8 else 4
 
     def cost(size: int) -> float:
         packs, tiles = -(-group // size), int(((rows * size + FORWARD_QUERIES - 1) // FORWARD_QUERIES).sum())
