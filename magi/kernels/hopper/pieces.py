@@ -7,12 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from magi.arrays import expand
-from magi.kernels.hopper.sharing import ADD_COST, JOB_COST, MOST_IN_STEP, ROWS_A_STEP
+from magi.kernels.hopper.sharing import ADD_COST, JOB_COST, MOST_HEADS, ROWS_A_STEP
 from magi.kernels.hopper.work import FIRST_RUN, FLAGS, ROWS, SKIP, START, STEPS, STOP_RUN, TILE, Table, Work
 from magi.mask.slices import Integers, split
 
 # In forward steps: what merging the pieces costs, and the shortest piece.
 JOIN_COST, SHORTEST = 6, 2
+# Backward's pieces run out of step and miss L2. They beat whole jobs that are this many times a multiprocessor's share.
+STARVED = 1.5
+# In backward steps: launching the passes that zero and round the sums.
+SUMS_COST = 5
 
 
 class BackwardPieces(NamedTuple):
@@ -54,25 +58,27 @@ def cut_backward(work: Work, group: int, k_heads: int, splits: int, sms: int) ->
     """
     steps = work.items[:, STEPS].astype(np.int64)
     even = int(steps.sum()) * k_heads / sms
-    if group > MOST_IN_STEP or 4 * steps.max(initial=0) <= 3 * even:
+    if group > MOST_HEADS or steps.max(initial=0) <= even * (1 if splits > 1 else STARVED):
         return None
 
-    def duration(jobs: Integers, starts: Integers, units: int, summed: range) -> float:
-        adds = (summed.start <= starts) & (starts < summed.stop)
-        return _makespan(jobs + JOB_COST + ADD_COST * adds, units, sms) + len(summed) * k_heads / ROWS_A_STEP
+    def duration(items: Table, splits: int, summed: range) -> float:
+        adds = (summed.start <= items[:, START]) & (items[:, START] < summed.stop)
+        costs = ADD_COST * adds + items[:, STEPS] * (group // splits) + JOB_COST
+        passes = SUMS_COST + len(summed) * k_heads / ROWS_A_STEP if summed else 0
+        return _makespan(costs, k_heads * splits, sms) + passes
 
-    keys = range(int(work.outer_edges[-1]) if splits > 1 else 0)
-    best, shortest = None, duration(steps * group // splits, work.items[:, START], k_heads * splits, keys)
+    best, shortest = None, duration(work.items, splits, range(work.outer_edges[-1] if splits > 1 else 0))
     for most in (math.ceil(even), math.ceil(even / 2)):
-        if most < steps.max():
-            cut = _at_most(work, most)
-            time = duration(cut.items[:, STEPS] * group, cut.items[:, START], k_heads, cut.summed)
-            best, shortest = (cut, time) if time < shortest else (best, shortest)
+        if most < steps.max() and (time := duration((cut := _at_most(work, most)).items, 1, cut.summed)) < shortest:
+            best, shortest = cut, time
     return best
 
 
 def _at_most(work: Work, most: int) -> BackwardPieces:
-    """Pieces of `most` steps and a rest, the longest first. They count from an item's end, where its jobs start."""
+    """Pieces of `most` steps and a rest, the longest first.
+
+    They count from an item's end, which a document's items have in common, so those of one rank share their queries.
+    """
     passed = _steps_before_runs(work)
     item, rank = expand(np.maximum(1, -(-work.items[:, STEPS].astype(np.int64) // most)))
     pieces = work.items[item]
@@ -87,7 +93,7 @@ def _at_most(work: Work, most: int) -> BackwardPieces:
     pieces[:, FIRST_RUN], pieces[:, STOP_RUN], pieces[:, STEPS] = bounds[:-1], bounds[1:], stop - first
     shared = pieces[rank > 0]
     summed = range(shared[:, START].min(), (shared[:, START] + shared[:, ROWS]).max())
-    return BackwardPieces(pieces[np.argsort(first - stop, kind="stable")], runs, summed)
+    return BackwardPieces(pieces[np.lexsort((rank, first - stop))], runs, summed)
 
 
 def _makespan(costs: Integers, copies: int, sms: int) -> float:
