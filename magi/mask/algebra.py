@@ -7,7 +7,7 @@ import numpy as np
 
 from magi.arrays import expand
 from magi.mask.overlaps import candidates, overlaps
-from magi.mask.slices import LIMIT, Integers, areas, meet, tighten
+from magi.mask.slices import LIMIT, Integers, areas, meet_at, tighten
 
 # More candidates for overlap than this, for each slice, are too many to list at once.
 CROWDED = 64
@@ -62,9 +62,7 @@ def _give_way(slices: Integers, losers: Integers, winners: Integers) -> Integers
         # The new pieces inherit the winners that still touch them.
         parent = cut[parent]
         losers, rank = expand(counts[parent])
-        winners = winners[first[parent[losers]] + rank]
-        _, kept = meet(pieces.take(losers, axis=0), slices.take(winners, axis=0))
-        losers, winners = losers[kept], winners[kept]
+        _, losers, winners = meet_at(pieces, losers, slices, winners[first[parent[losers]] + rank])
 
 
 def _outside(slices: Integers, holes: Integers) -> tuple[Integers, Integers]:

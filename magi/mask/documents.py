@@ -6,9 +6,9 @@ the position of the first and the token that predicts it. Tokens in no run are p
 
 import numpy as np
 
-from magi.arrays import expand
+from magi.arrays import batches, expand, rows_of
 from magi.mask import checks
-from magi.mask.slices import LIMIT, Integers, stack, tight
+from magi.mask.slices import LIMIT, Integers, rectangles, stack, tight
 
 
 def banded(q_edges: Integers, k_edges: Integers, causal: bool, window: checks.Window, global_tokens: int) -> Integers:
@@ -28,11 +28,12 @@ def banded(q_edges: Integers, k_edges: Integers, causal: bool, window: checks.Wi
 def block_causal(edges: Integers, block: int) -> Integers:
     blocks = -(-np.diff(edges) // block)
     checks.slice_count(blocks.sum())
-    document, rank = expand(blocks)
-    first_key = edges[document]
-    start = first_key + rank * block
-    stop = np.minimum(start + block, edges[document + 1])
-    return stack(start, stop, first_key, stop, first_key - stop + 1, stop - 1 - start)
+    starts, first_keys, ends = rows_of(edges[:-1], blocks, block), edges[:-1].repeat(blocks), edges[1:].repeat(blocks)
+    slices = np.empty((len(starts), 6), np.int64)
+    for batch in batches(len(slices)):
+        stops = np.minimum(starts[batch] + block, ends[batch])
+        rectangles(starts[batch], stops, first_keys[batch], stops, out=slices[batch])
+    return slices
 
 
 def prefix_lm(edges: Integers, prefixes: Integers) -> Integers:

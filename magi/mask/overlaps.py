@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from magi.arrays import expand
-from magi.mask.slices import LIMIT, Integers, meet
+from magi.arrays import Arrays, expand
+from magi.mask.slices import LIMIT, Integers, meet_at
 
 Side = Literal["left", "right"]
 
@@ -68,14 +68,12 @@ def candidates(a: Integers, b: Integers, side: Side = "left") -> Iterator[Runs]:
         left, right, nodes = (left + 1) // 2, right // 2, nodes // 2
 
 
-def overlaps(a: Integers, b: Integers) -> tuple[Integers, Integers, Integers]:
+def overlaps(a: Integers, b: Integers) -> Arrays:
     """Every overlap of a slice of `a` with one of `b`, once: the shared slice, the index in `a`, the index in `b`."""
     a_first, b_first = _listed(a, b, "left"), _listed(b, a, "right")
     i, j = np.concatenate([a_first, b_first[::-1]], axis=1)
     bands_meet = (a[i, 4] <= b[j, 5]) & (b[j, 4] <= a[i, 5])
-    i, j = i[bands_meet], j[bands_meet]
-    shared, kept = meet(a.take(i, axis=0), b.take(j, axis=0))
-    return shared, i[kept], j[kept]
+    return meet_at(a, i[bands_meet], b, j[bands_meet])
 
 
 def _listed(a: Integers, b: Integers, side: Side) -> Integers:

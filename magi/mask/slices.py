@@ -5,11 +5,10 @@ and all six bounds are attained.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from magi.arrays import expand
+from magi.arrays import Arrays, batched, expand
+from magi.arrays import Integers as Integers
 
-Integers = NDArray[np.int64]
 Shape = tuple[int, int]
 
 # Token counts stay below this, so that any difference of two offsets fits the kernels' 32 bits.
@@ -28,15 +27,25 @@ def stack(*columns: Integers | int) -> Integers:
     return rows
 
 
-def tighten(slices: Integers) -> tuple[Integers, Integers]:
+def rectangles(q0: Integers, q1: Integers, k0: Integers, k1: Integers, out: Integers) -> None:
+    """Writes rectangles that are not empty as tight slices."""
+    for index, column in enumerate((q0, q1, k0, k1, k0 - q1 + 1, k1 - 1 - q0)):
+        out[:, index] = column
+
+
+def tighten(slices: Integers) -> Arrays:
     """The slices that hold a pair, made tight, and their indices in `slices`."""
+    return batched(_tighten, slices, np.arange(len(slices)))
+
+
+def _tighten(slices: Integers, indices: Integers) -> Arrays:
     q0, q1, k0, k1, lo, hi = slices.T
     lo, hi = np.maximum(lo, k0 - q1 + 1), np.minimum(hi, k1 - 1 - q0)
     kept = np.flatnonzero((q0 < q1) & (k0 < k1) & (lo <= hi))
     rows = np.maximum(q0, k0 - hi), np.minimum(q1, k1 - lo)
     columns = np.maximum(k0, q0 + lo), np.minimum(k1, q1 + hi)
     tight = stack(*rows, *columns, lo, hi)
-    return tight if len(kept) == len(tight) else tight.take(kept, axis=0), kept
+    return (tight, indices) if len(kept) == len(tight) else (tight.take(kept, axis=0), indices[kept])
 
 
 def tight(*columns: Integers | int) -> Integers:
@@ -46,17 +55,30 @@ def tight(*columns: Integers | int) -> Integers:
 
 def areas(slices: Integers) -> Integers:
     """The number of pairs in each tight slice: its rectangle less the two corners that the band cuts off."""
+    return batched(_areas, slices)[0]
+
+
+def _areas(slices: Integers) -> Arrays:
     q0, q1, k0, k1, lo, hi = slices.T
     below, above = lo - (k0 - q1 + 1), (k1 - 1 - q0) - hi
-    pairs: Integers = (q1 - q0) * (k1 - k0) - (below * (below + 1) + above * (above + 1)) // 2
-    return pairs
+    return ((q1 - q0) * (k1 - k0) - (below * (below + 1) + above * (above + 1)) // 2,)
 
 
-def meet(a: Integers, b: Integers) -> tuple[Integers, Integers]:
+def meet(a: Integers, b: Integers) -> Arrays:
     """What each row of `a` shares with the same row of `b`, as `tighten` returns it."""
     shared = np.minimum(a, b)
     shared[:, ::2] = np.maximum(a[:, ::2], b[..., ::2])
     return tighten(shared)
+
+
+def meet_at(a: Integers, i: Integers, b: Integers, j: Integers) -> Arrays:
+    """What each `a[i[n]]` shares with `b[j[n]]`, and those indices, wherever it is something."""
+
+    def met(i: Integers, j: Integers) -> Arrays:
+        shared, kept = meet(a.take(i, axis=0), b.take(j, axis=0))
+        return shared, i[kept], j[kept]
+
+    return batched(met, i, j)
 
 
 def split(starts: Integers, stops: Integers, edges: Integers) -> tuple[Integers, Integers, Integers, Integers]:

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from magi.arrays import Arrays, batched
 from magi.mask import Mask
 from magi.mask.slices import KEYS, QUERIES, Integers, areas, cut
 from magi.planner.geometry import TILE, join, move, offsets
@@ -13,7 +14,13 @@ from magi.planner.placement import Placement
 
 def own_slices(mask: Mask, queries: Placement, rank: int) -> Integers:
     """The slices of a rank's queries, in its local rows, against all keys."""
-    slices, run = cut(mask.slices, QUERIES, queries.edges)
+    before = offsets(queries.owners == rank)
+
+    def touching(slices: Integers) -> Arrays:
+        first, stop = queries.edges.searchsorted(slices[:, 0], "right") - 1, queries.edges.searchsorted(slices[:, 1])
+        return (slices.compress(before[first] < before[stop], axis=0),)
+
+    slices, run = cut(batched(touching, mask.slices)[0], QUERIES, queries.edges)
     held = queries.owners[run] == rank
     return move(slices[held], QUERIES, queries.shifts[run[held]])
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from magi.arrays import expand, unite
+from magi.arrays import batches, expand, unite
 from magi.mask import Mask
 from magi.mask.slices import QUERIES, Integers, areas, cut, tighten
 from magi.planner.geometry import overlap
@@ -36,15 +36,22 @@ def traffic(mask: Mask, queries: Placement, keys: Placement, node_size: int) -> 
     def by_rank(owners: Integers, values: np.ndarray) -> np.ndarray:
         return np.bincount(owners, values, queries.world_size)
 
-    parts, run = cut(mask.slices, QUERIES, queries.edges)
-    ranks = queries.owners[run]
-    part, _, start, stop = keys.meet(keys.owners, ranks, parts[:, 2], parts[:, 3])
-    own_parts = parts[part]
-    own_parts[:, 2], own_parts[:, 3] = start, stop
-    own_parts, kept = tighten(own_parts)
-    local = by_rank(ranks[part[kept]], areas(own_parts))
+    # With a stretch of one long line for each rank, and then for each node, a single pass serves them all.
+    stretch, lines = mask.shape[1] + 1, []
+    pairs, local = np.zeros((2, queries.world_size))
+    for batch in batches(len(mask.slices)):
+        parts, run = cut(mask.slices[batch], QUERIES, queries.edges)
+        ranks = queries.owners[run]
+        part, _, start, stop = keys.meet(keys.owners, ranks, parts[:, 2], parts[:, 3])
+        own_parts = parts[part]
+        own_parts[:, 2], own_parts[:, 3] = start, stop
+        own_parts, kept = tighten(own_parts)
+        pairs += by_rank(ranks, areas(parts))
+        local += by_rank(ranks[part[kept]], areas(own_parts))
+        lines.append(unite(ranks * stretch + parts[:, 2], ranks * stretch + parts[:, 3], touching=True))
 
-    demand = _demand(parts, ranks, node_size, mask.shape[1] + 1)
+    united = unite(*np.concatenate(lines, axis=1), touching=True) if len(lines) > 1 else lines[0]
+    demand = _demand(np.array(united), node_size, stretch)
     span, member = demand.wanted.nonzero()
     viewer, viewers, size = demand.node[span] * node_size + member, np.bincount(span), demand.stop - demand.start
 
@@ -64,7 +71,7 @@ def traffic(mask: Mask, queries: Placement, keys: Placement, node_size: int) -> 
 
     return demand, Totals(
         local_pairs=local,
-        remote_pairs=by_rank(ranks, areas(parts)) - local,
+        remote_pairs=pairs - local,
         received=by_rank(viewer, size[span]) - own,
         received_by_network=from_network,
         sent_in_node=by_rank(holder, rows * viewers[near]) - own,
@@ -73,9 +80,7 @@ def traffic(mask: Mask, queries: Placement, keys: Placement, node_size: int) -> 
     )
 
 
-def _demand(parts: Integers, ranks: Integers, node_size: int, stretch: int) -> Demand:
-    # With a stretch of one long line for each rank, and then for each node, a single pass serves them all.
-    seen = np.array(unite(ranks * stretch + parts[:, 2], ranks * stretch + parts[:, 3], touching=True))
+def _demand(seen: Integers, node_size: int, stretch: int) -> Demand:
     ranks = seen[0] // stretch
     seen -= (ranks - ranks // node_size) * stretch
     points = np.sort(seen, axis=None)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from magi.arrays import Arrays, batches, groups
 from magi.mask.slices import Integers
 
 # The visible pairs in the rows before a given one.
@@ -15,16 +16,10 @@ Work: TypeAlias = Callable[[int], int]
 
 def work_of(slices: Integers) -> Work:
     """Its cost follows the slices and not the tokens: between a few rows, the *knots*, the widths lie on a line."""
-    q0, q1, k0, k1, lo, hi = slices.T
-
-    # The widths jump where a slice starts and stops. Its rows widen by one until its band meets k1, and narrow by
-    # one once that leaves k0.
-    rows, ends = np.concatenate([(0,), q0, q1, k1 - 1 - hi, k0 - lo]), slice(1, 1 + 2 * len(slices))
-    jumps, bends, pairs = np.zeros((3, len(rows)), np.int64)
-    jumps[ends], bends[ends], bends[ends.stop :] = np.concatenate([q0 + hi + 1 - k0, q1 + lo - k1]), 1, -1
-
-    order = rows.argsort(kind="stable")
-    rows, jumps, slopes = rows[order], jumps[order], bends[order].cumsum()
+    parts = batches(len(slices))
+    found = _knots(slices) if len(parts) == 1 else np.hstack([_summed(*_knots(slices[part])) for part in parts])
+    rows, jumps, bends = _in_order(*found)
+    slopes, pairs = bends.cumsum(), np.zeros_like(rows)
     gaps = rows[1:] - rows[:-1]
     jumps[1:] += slopes[:-1] * gaps
     widths = jumps.cumsum()
@@ -40,3 +35,28 @@ def work_of(slices: Integers) -> Work:
         return before[knot] + past * (2 * width[knot] + (past - 1) * slope[knot]) // 2
 
     return work
+
+
+def _knots(slices: Integers) -> Arrays:
+    """The rows where the widths of these slices jump or bend, and by how much."""
+    q0, q1, k0, k1, lo, hi = slices.T
+
+    # The widths jump where a slice starts and stops. Its rows widen by one until its band meets k1, and narrow by
+    # one once that leaves k0.
+    rows, ends = np.concatenate([(0,), q0, q1, k1 - 1 - hi, k0 - lo]), slice(1, 1 + 2 * len(slices))
+    jumps, bends = np.zeros((2, len(rows)), np.int64)
+    jumps[ends], bends[ends], bends[ends.stop :] = np.concatenate([q0 + hi + 1 - k0, q1 + lo - k1]), 1, -1
+    return rows, jumps, bends
+
+
+def _in_order(rows: Integers, jumps: Integers, bends: Integers) -> Arrays:
+    order = rows.argsort(kind="stable")
+    return rows[order], jumps[order], bends[order]
+
+
+def _summed(*knots: Integers) -> Arrays:
+    """One knot for each row."""
+    rows, *changes = _in_order(*knots)
+    rows, firsts, counts = groups(rows)
+    lasts = firsts + (counts - 1)
+    return rows, *(np.diff(change.cumsum()[lasts], prepend=0) for change in changes)

@@ -105,3 +105,17 @@ def test_equality_is_that_of_the_pairs():
             assert mask == same and hash(mask) == hash(same)
         assert (mask == Mask.from_dense(dense.T)) == np.array_equal(dense, dense.T)
         assert mask != mask.pad(1) and mask != "mask"
+
+
+@pytest.mark.parametrize("batch", [1, 3, 20])
+def test_batches_change_no_slice(batch, monkeypatch):
+    def masks():
+        rng = np.random.default_rng(batch)
+        tall = (rng.random((15, 30)) < 0.5).repeat(rng.integers(1, 5, 15), axis=0)
+        return [(Mask.from_dense(tall), tall), *(strategies.random_mask(rng, 40, square=n % 2) for n in range(60))]
+
+    whole = masks()
+    monkeypatch.setattr("magi.arrays.BATCH", batch)
+    for (wanted, dense), (mask, _) in zip(whole, masks(), strict=True):
+        assert_describes(mask, dense)
+        assert mask.slices.tolist() == wanted.slices.tolist()

@@ -9,6 +9,8 @@ from magi.planner.cluster import Cluster
 from magi.planner.layout import checked_settings, lay_out
 from magi.planner.routes import rank_stages
 from magi.planner.stages import local_masks
+from magi.planner.traffic import traffic
+from magi.planner.work import work_of
 from tests.strategies import random_mask
 
 
@@ -54,6 +56,23 @@ def row_counts(moves, world_size):
     """By stage, hop, receiver and sender."""
     counts = [len(part) for hops in moves for hop in hops for parts in hop for part in parts]
     return np.reshape(counts, (-1, 2, world_size, world_size))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_batches_change_no_plan(seed, monkeypatch):
+    mask, _ = random_mask(np.random.default_rng(seed), 80, square=seed % 3)
+
+    def planned():
+        layout = laid_out(mask, 4, node_size=2)
+        arrivals = [(stage.starts, stage.lengths) for stage in layout.stages(1)]
+        masks = local_masks(mask, layout.queries, layout.keys, arrivals, 1)
+        _, totals = traffic(mask, layout.queries, layout.keys, 2)
+        found = layout.queries.edges, layout.queries.owners, *layout.demand, *totals, *(part.slices for part in masks)
+        return [array.tolist() for array in found], list(map(work_of(mask.slices), range(81)))
+
+    whole = planned()
+    monkeypatch.setattr("magi.arrays.BATCH", 2 + seed % 5)
+    assert planned() == whole
 
 
 @pytest.mark.parametrize("seed", range(300))
