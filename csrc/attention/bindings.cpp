@@ -1,5 +1,5 @@
 // What Python calls. magi/kernels/hopper has checked the tensors and allocated the results.
-#include <tvm/ffi/string.h>
+#include <tvm/ffi/container/array.h>
 
 #include <algorithm>
 #include <bit>
@@ -139,34 +139,38 @@ std::span<const T> span_of(Tensor tensor) {
   return {data<const T>(tensor), tensor.numel() * tensor.dtype().bits / 8 / sizeof(T)};
 }
 
-// As words: where each table starts and the last one stops, the tables, and some numbers. One object crosses to Python
-// far sooner than several.
-tvm::ffi::Bytes packed(std::initializer_list<int> numbers, const auto&... tables) {
-  std::string bytes;
-  const auto append = [&](const auto& words) {
-    bytes.append(reinterpret_cast<const char*>(std::data(words)), std::size(words) * sizeof(*std::data(words)));
+// A table as words, which Python takes over without a copy.
+template <typename T>
+tvm::ffi::Tensor words(std::vector<T> table) {
+  struct Owner {
+    std::vector<T> table;
+    void AllocData(DLTensor* tensor) { tensor->data = table.data(); }
+    void FreeData(DLTensor*) {}
   };
-  const int first = 1 + sizeof...(tables);
-  int stop = first;
-  const int edges[] = {first, stop += tables.size() * (sizeof(tables[0]) / sizeof(int))...};
-  bytes.reserve((stop + numbers.size()) * sizeof(int));
-  append(edges), (append(tables), ...), append(numbers);
-  return bytes;
+  const int64_t count = table.size() * sizeof(T) / sizeof(int);
+  return tvm::ffi::Tensor::FromNDAlloc(Owner{std::move(table)}, {count}, {kDLInt, 32, 1}, {kDLCPU, 0});
 }
 
-tvm::ffi::Bytes tables(Tensor slices, Tensor q_edges, Tensor k_edges, bool by_key) {
+// The slices come as an address and a count, as a read-only array cannot be passed.
+tvm::ffi::Array<tvm::ffi::Any> tables(int64_t slices, int64_t count, Tensor q_edges, Tensor k_edges, bool by_key) {
   const auto numbers = [](Tensor tensor) {
-    if (tensor.dtype().bits != 64) throw std::runtime_error("slices and edges must be int64");
+    if (tensor.dtype().bits != 64) throw std::runtime_error("edges must be int64");
     return span_of<int64_t>(tensor);
   };
-  const Tables built = build_tables(numbers(slices), numbers(q_edges), numbers(k_edges), by_key);
-  return packed({built.reach, built.aligned, built.nested}, built.items, built.runs, built.member_offsets,
-                built.members);
+  auto [items, runs, member_offsets, members, reach, aligned, nested] = build_tables(
+      {reinterpret_cast<const int64_t*>(slices), size_t(6 * count)}, numbers(q_edges), numbers(k_edges), by_key);
+  return {words(std::move(items)),
+          words(std::move(runs)),
+          words(std::move(member_offsets)),
+          words(std::move(members)),
+          reach,
+          aligned,
+          nested};
 }
 
-tvm::ffi::Bytes turns(Tensor items, Tensor runs) {
-  const Turns built = order_turns(span_of<Item>(items), span_of<Run>(runs));
-  return packed({}, built.items, built.runs);
+tvm::ffi::Array<tvm::ffi::Any> turns(Tensor items, Tensor runs) {
+  Turns built = order_turns(span_of<Item>(items), span_of<Run>(runs));
+  return {words(std::move(built.items)), words(std::move(built.runs))};
 }
 
 void expand_patterns(Tensor runs, Tensor inner_edges, Tensor outer_edges, Tensor member_offsets, Tensor members,

@@ -1,5 +1,7 @@
 #include "attention/scheduler.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -34,42 +36,104 @@ class Tiles {
   std::vector<int> near_;
 };
 
+// Empty, with room for `count`. In small pages, the faults would take as long as the work on millions of slices.
+template <typename T>
+std::vector<T> with_room(size_t count) {
+  constexpr uintptr_t kHugePage = 1 << 21;
+  std::vector<T> values;
+  values.reserve(count);
+  const auto start = reinterpret_cast<uintptr_t>(values.data());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, stop = (start + count * sizeof(T)) & -kHugePage;
+  if (first < stop) madvise(reinterpret_cast<void*>(first), stop - first, MADV_HUGEPAGE);
+  return values;
+}
+
 // A stable sort by keys below `count`, in linear time.
 template <typename T>
 std::vector<T> grouped(const std::vector<T>& values, int count, auto key) {
   std::vector<size_t> places(count + 1);
   for (const T& value : values) ++places[key(value) + 1];
   std::partial_sum(places.begin(), places.end(), places.begin());
-  std::vector<T> result(values.size());
+  auto result = with_room<T>(values.size());
+  result.resize(values.size());
   for (const T& value : values) result[places[key(value)]++] = value;
   return result;
 }
 
 // What a slice has of one query tile: its rows, the key tiles that some of them see, and those that all see whole.
 struct Piece {
-  int tile, slice, rows, some_first, some_stop, all_first, all_stop;
+  int some_first, slice, rows, some_stop, all_first, all_stop;
+
+  bool operator<(const Piece& other) const {
+    return std::tie(some_first, slice) < std::tie(other.some_first, other.slice);
+  }
 };
 
-// By query tile, then by first key tile.
-std::vector<Piece> cut_into_pieces(std::span<const int64_t> slices, Edges q_edges, Edges k_edges) {
-  const Tiles queries(q_edges), keys(k_edges);
-  std::vector<Piece> pieces;
-  pieces.reserve(slices.size() / 3 + q_edges.size());
-  for (int slice = 0; slice < int(slices.size() / 6); ++slice) {
-    const int64_t* const bounds = &slices[6 * size_t(slice)];
-    const int64_t k0 = bounds[2], k1 = bounds[3], lo = bounds[4], hi = bounds[5];
-    for (int tile = queries.of(bounds[0]); q_edges[tile] < bounds[1]; ++tile) {
-      const int64_t q0 = std::max(bounds[0], q_edges[tile]), q1 = std::min(bounds[1], q_edges[tile + 1]);
-      pieces.push_back({tile, slice, int(q1 - q0), keys.of(std::max(k0, q0 + lo)), keys.after(std::min(k1, q1 + hi)),
-                        keys.after(std::max(k0, q1 - 1 + lo)), keys.of(std::min(k1, q0 + hi + 1))});
+// Cuts the slices into pieces a query tile at a time, so that those stay in the cache.
+class Cutter {
+ public:
+  Cutter(std::span<const int64_t> slices, Edges q_edges, Edges k_edges)
+      : slices_(slices), q_edges_(q_edges), keys_(k_edges), count_(slices.size() / 6) {
+    const Tiles queries(q_edges);
+    bool in_order = true;
+    for (int slice = 0, last = 0; slice < count_; ++slice) {
+      const int first = queries.of(bounds(slice)[0]);
+      in_order &= std::exchange(last, first) <= first;
+      total += queries.after(bounds(slice)[1]) - first;
     }
+    if (in_order) return;
+    order_.resize(count_);
+    std::iota(order_.begin(), order_.end(), 0);
+    order_ = grouped(order_, q_edges.size(), [&](int slice) { return queries.of(bounds(slice)[0]); });
   }
-  pieces = grouped(pieces, k_edges.size(), [](const Piece& piece) { return piece.some_first; });
-  return grouped(pieces, q_edges.size(), [](const Piece& piece) { return piece.tile; });
-}
 
-// Sweeps over each query tile's key tiles, counting the pieces that touch each and the rows that see it whole.
-void add_runs(Tables& tables, const std::vector<Piece>& pieces, Edges q_edges, int key_tiles) {
+  // Ask for every tile in turn. Its pieces come by first key tile.
+  std::span<const Piece> pieces(int tile) {
+    old_.clear(), new_.clear();
+    for (const Piece& piece : pieces_) {
+      if (bounds(piece.slice)[1] > q_edges_[tile]) old_.push_back(cut(piece.slice, tile));
+    }
+    for (; next_ < count_; ++next_) {
+      const int slice = order_.empty() ? next_ : order_[next_];
+      if (bounds(slice)[0] >= q_edges_[tile + 1]) break;
+      new_.push_back(cut(slice, tile));
+    }
+    for (auto* part : {&old_, &new_}) {
+      if (!std::is_sorted(part->begin(), part->end())) std::sort(part->begin(), part->end());
+    }
+    pieces_.resize(old_.size() + new_.size());
+    std::merge(old_.begin(), old_.end(), new_.begin(), new_.end(), pieces_.begin());
+    return pieces_;
+  }
+
+  size_t total = 0;  // The pieces of all tiles.
+
+ private:
+  const int64_t* bounds(size_t slice) const { return &slices_[6 * slice]; }
+
+  Piece cut(int slice, int tile) const {
+    const int64_t* const own = bounds(slice);
+    const int64_t q0 = std::max(own[0], q_edges_[tile]), q1 = std::min(own[1], q_edges_[tile + 1]);
+    const int64_t k0 = own[2], k1 = own[3], lo = own[4], hi = own[5];
+    return {keys_.of(std::max(k0, q0 + lo)),
+            slice,
+            int(q1 - q0),
+            keys_.after(std::min(k1, q1 + hi)),
+            keys_.after(std::max(k0, q1 - 1 + lo)),
+            keys_.of(std::min(k1, q0 + hi + 1))};
+  }
+
+  std::span<const int64_t> slices_;
+  Edges q_edges_;
+  Tiles keys_;
+  int count_, next_ = 0;
+  std::vector<int> order_;  // The slices by first query tile, unless they come so.
+  std::vector<Piece> pieces_, old_, new_;
+};
+
+// Sweeps over each query tile's key tiles, counting the pieces that touch each and the rows that see it whole. Adds
+// the patterns to `tables`, and hands `take` each query tile and its runs.
+void sweep(Tables& tables, Cutter& cutter, Edges q_edges, int key_tiles, auto take) {
   struct Change {
     int pieces, rows;
     bool listed;
@@ -77,29 +141,32 @@ void add_runs(Tables& tables, const std::vector<Piece>& pieces, Edges q_edges, i
   std::vector<Change> changes(key_tiles + 1);
   std::vector<int> places;
   std::vector<Piece> touching;
+  std::vector<Run> runs;
   const auto change_at = [&](int place) -> Change& {
     if (!std::exchange(changes[place].listed, true)) places.push_back(place);
     return changes[place];
   };
-  for (auto next = pieces.begin(), stop = next; next != pieces.end(); next = stop, places.clear(), touching.clear()) {
-    const int tile = next->tile, rows = q_edges[tile + 1] - q_edges[tile];
-    for (; stop != pieces.end() && stop->tile == tile; ++stop) {
-      ++change_at(stop->some_first).pieces;
-      if (stop->all_first < stop->all_stop)
-        change_at(stop->all_first).rows += stop->rows, change_at(stop->all_stop).rows -= stop->rows;
-      --change_at(stop->some_stop).pieces;
+  for (int tile = 0; tile + 1 < int(q_edges.size()); ++tile, places.clear(), touching.clear(), runs.clear()) {
+    const int rows = q_edges[tile + 1] - q_edges[tile];
+    const auto pieces = cutter.pieces(tile);
+    for (const Piece& piece : pieces) {
+      ++change_at(piece.some_first).pieces;
+      if (piece.all_first < piece.all_stop)
+        change_at(piece.all_first).rows += piece.rows, change_at(piece.all_stop).rows -= piece.rows;
+      --change_at(piece.some_stop).pieces;
     }
     if (!std::ranges::is_sorted(places)) std::ranges::sort(places);
 
     Change sum{};
     int first = 0;
+    auto next = pieces.begin();
     for (const int place : places) {
       if (sum.rows == rows) {
-        tables.runs.push_back({{tile}, first, place, -1});
+        runs.push_back({{tile}, first, place, -1});
       } else if (sum.pieces > 0) {
         for (int inner = first; inner < place; ++inner) {
-          tables.runs.push_back({{tile}, inner, inner + 1, int(tables.member_offsets.size()) - 1});
-          while (next != stop && next->some_first <= inner) touching.push_back(*next++);
+          runs.push_back({{tile}, inner, inner + 1, int(tables.member_offsets.size()) - 1});
+          while (next != pieces.end() && next->some_first <= inner) touching.push_back(*next++);
           std::erase_if(touching, [&](const Piece& piece) { return piece.some_stop <= inner; });
           for (const Piece& piece : touching) tables.members.push_back(piece.slice);
           tables.member_offsets.push_back(tables.members.size());
@@ -108,33 +175,40 @@ void add_runs(Tables& tables, const std::vector<Piece>& pieces, Edges q_edges, i
       const Change change = std::exchange(changes[place], {});
       first = place, sum.pieces += change.pieces, sum.rows += change.rows;
     }
+    take(tile, runs);
   }
+}
+
+void add_runs_by_query(Tables& tables, Cutter& cutter, Edges q_edges, int key_tiles) {
+  tables.runs = with_room<Run>(cutter.total + 2 * q_edges.size());
+  sweep(tables, cutter, q_edges, key_tiles,
+        [&](int, std::span<const Run> runs) { tables.runs.insert(tables.runs.end(), runs.begin(), runs.end()); });
 }
 
 // A column's runs start and stop just where a row of full tiles differs from the row before it, so the work is
 // linear in the runs and not in the tiles.
-std::vector<Run> transpose(const std::vector<Run>& runs, int rows, int columns) {
-  std::vector<Run> found;
-  found.reserve(runs.size());
+void add_runs_by_key(Tables& tables, Cutter& cutter, Edges q_edges, int columns) {
+  auto found = with_room<Run>(cutter.total + 2 * q_edges.size());
   std::vector<int> since(columns, -1), above, here, bounds;
-  auto run = runs.begin();
-  for (int row = 0; row <= rows; ++row, above.swap(here), here.clear(), bounds.clear()) {
-    const auto row_start = run;
-    for (; run != runs.end() && run->outer == row; ++run) {
-      if (run->pattern < 0) here.insert(here.end(), {run->first, run->stop});
+  const auto take = [&](int row, std::span<const Run> runs) {
+    above.swap(here), here.clear(), bounds.clear();
+    for (const Run& run : runs) {
+      if (run.pattern < 0) here.push_back(run.first), here.push_back(run.stop);
     }
-    std::ranges::merge(above, here, std::back_inserter(bounds));
+    if (above != here) std::ranges::merge(above, here, std::back_inserter(bounds));
     for (size_t i = 0; i < bounds.size(); i += 2) {
       for (int column = bounds[i]; column < bounds[i + 1]; ++column) {
         if (since[column] >= 0) found.push_back({{column}, since[column], row, -1});
         since[column] = since[column] < 0 ? row : -1;
       }
     }
-    for (const Run& partial : std::span(row_start, run)) {
-      if (partial.pattern >= 0) found.push_back({{partial.first}, row, row + 1, partial.pattern});
+    for (const Run& run : runs) {
+      if (run.pattern >= 0) found.push_back({{run.first}, row, row + 1, run.pattern});
     }
-  }
-  return grouped(found, columns, [](const Run& run) { return run.outer; });
+  };
+  sweep(tables, cutter, q_edges, columns, take);
+  take(q_edges.size() - 1, {});
+  tables.runs = grouped(found, columns, [](const Run& run) { return run.outer; });
 }
 
 // Items that run together should read the same inner tiles, so a document's items stay together: those of
@@ -142,6 +216,7 @@ std::vector<Run> transpose(const std::vector<Run>& runs, int rows, int columns) 
 void add_items(Tables& tables, Edges edges) {
   const int tiles = edges.size() - 1, runs = tables.runs.size();
   std::vector<int> document(tiles), longest;
+  tables.items.reserve(tiles);
   int reached = 0, last_stop = -1, busy = 0, ends_shared = 0;
   for (int tile = 0, run = 0; tile < tiles; ++tile) {
     Item item{int(edges[tile]), int(edges[tile + 1] - edges[tile]), tile, kFinal, run, run, 0, 0};
@@ -159,10 +234,15 @@ void add_items(Tables& tables, Edges edges) {
     busy += 1, ends_shared += stop == last_stop, last_stop = stop, reached = std::max(reached, stop);
   }
   tables.aligned = 2 * ends_shared > busy, tables.nested = tables.aligned && longest.size() == 1;
-  std::ranges::stable_sort(tables.items, {}, [&](const Item& item) {
-    return item.steps ? std::tuple(-longest[document[item.tile]], document[item.tile], -item.steps)
-                      : std::tuple(0, 0, 0);
-  });
+  if (busy == 0) return;
+
+  // The last sort counts most.
+  const int most = std::ranges::max(longest);
+  auto& items = tables.items;
+  items = grouped(items, most + 1, [&](const Item& item) { return most - item.steps; });
+  items = grouped(items, longest.size(), [&](const Item& item) { return document[item.tile]; });
+  items = grouped(items, most + 1,
+                  [&](const Item& item) { return item.steps ? most - longest[document[item.tile]] : most; });
 }
 
 }  // namespace
@@ -170,8 +250,8 @@ void add_items(Tables& tables, Edges edges) {
 Tables build_tables(std::span<const int64_t> slices, Edges q_edges, Edges k_edges, bool by_key) {
   Tables tables;
   tables.member_offsets.push_back(0);
-  add_runs(tables, cut_into_pieces(slices, q_edges, k_edges), q_edges, k_edges.size() - 1);
-  if (by_key) tables.runs = transpose(tables.runs, q_edges.size() - 1, k_edges.size() - 1);
+  Cutter cutter(slices, q_edges, k_edges);
+  (by_key ? add_runs_by_key : add_runs_by_query)(tables, cutter, q_edges, k_edges.size() - 1);
   add_items(tables, by_key ? k_edges : q_edges);
   return tables;
 }

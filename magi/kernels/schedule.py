@@ -1,11 +1,17 @@
 """The key tiles that each query tile of a mask visits, for the back ends that run without the core library."""
 
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from magi.arrays import expand
+from magi.arrays import Arrays, batches, expand, groups, rows_of
 from magi.mask.slices import Integers, split, stack
+
+# A tile of queries makes about as many runs as this many slices do.
+_TILE_WEIGHT = 4
+_NOTHING = np.empty(0, np.int64)
 
 
 class Schedule(NamedTuple):
@@ -23,8 +29,38 @@ class Schedule(NamedTuple):
 
 def schedule(slices: Integers, q_edges: Integers, k_edges: Integers) -> Schedule:
     """The schedule of tight and disjoint slices. The work is linear in the runs, not in the tiles."""
-    source, tile, q0, q1 = split(slices[:, 0], slices[:, 1], q_edges)
-    k0, k1, lo, hi = slices[source, 2:].T
+    return Schedule(*map(np.concatenate, zip(*bands(slices, q_edges, k_edges), strict=True)))
+
+
+def bands(slices: Integers, q_edges: Integers, k_edges: Integers) -> Iterator[Schedule]:
+    """The schedule in parts that fit the cache, each with the runs of some whole tiles. End to end they are all."""
+    starts = np.ascontiguousarray(slices[:, 0])
+    order = starts.argsort(kind="stable") if (starts[1:] < starts[:-1]).any() else None
+    begun = starts.searchsorted(q_edges, sorter=order)
+    del starts
+
+    # A band has the slices that begin in it, and those of the band before that go on. Members keep their order.
+    source, patterns, members = _NOTHING, 0, 0
+    for first, stop in _between(begun + _TILE_WEIGHT * np.arange(len(q_edges))):
+        fresh = np.arange(begun[first], begun[stop])
+        source = np.concatenate([source[slices[source, 1] > q_edges[first]], fresh if order is None else order[fresh]])
+        source.sort(kind="stable")
+        runs, offsets, own = _band(slices.take(source, axis=0), q_edges, k_edges, first, stop, patterns)
+        yield Schedule(runs, offsets[1:] + members if first else offsets, source[own])
+        patterns, members = patterns + len(offsets) - 1, members + len(own)
+
+
+def _between(before: Integers) -> Iterable[tuple[int, int]]:
+    """The first and the stop of each band of tiles, given how many rows of work come before each edge."""
+    inner = {int(before.searchsorted(batch.start)) for batch in batches(int(before[-1]))[1:]}
+    return pairwise([0, *sorted({*inner, len(before) - 1})])
+
+
+def _band(slices: Integers, q_edges: Integers, k_edges: Integers, top: int, bottom: int, patterns: int) -> Schedule:
+    """The schedule of the query tiles from `top` to `bottom`, which all the slices reach, after that many patterns."""
+    rows = np.maximum(slices[:, 0], q_edges[top]), np.minimum(slices[:, 1], q_edges[bottom])
+    source, tile, q0, q1 = split(*rows, q_edges)
+    k0, k1, lo, hi = slices.take(source, axis=0).T[2:]
 
     # The key tiles that some row of a piece sees, and that all its rows see whole, numbered row by row.
     width = len(k_edges)
@@ -33,8 +69,13 @@ def schedule(slices: Integers, q_edges: Integers, k_edges: Integers) -> Schedule
     all0 = tile * width + k_edges.searchsorted(np.maximum(k0, q1 - 1 + lo))
     all1 = np.maximum(all0, tile * width + k_edges.searchsorted(np.minimum(k1, q0 + hi + 1), "right") - 1)
 
-    # Sweep over the tiles, counting the pieces that touch each and the rows that see it whole.
-    places, place = np.unique([some0, some1, all0, all1], return_inverse=True)
+    # Sweep over the tiles, counting the pieces that touch each and the rows that see it whole. Their bounds come
+    # nearly in order, which a stable sort makes use of.
+    bounds = np.concatenate([some0, some1, all0, all1])
+    order = bounds.argsort(kind="stable")
+    bounds, opens, place = bounds[order], np.ones(len(bounds), bool), np.empty_like(order)
+    opens[1:] = bounds[1:] != bounds[:-1]
+    places, place[order] = bounds[opens], opens.cumsum() - 1
 
     def swept(starts: Integers, stops: Integers, weights: Integers | None) -> np.ndarray:
         return (np.bincount(starts, weights, len(places)) - np.bincount(stops, weights, len(places))).cumsum()
@@ -42,38 +83,80 @@ def schedule(slices: Integers, q_edges: Integers, k_edges: Integers) -> Schedule
     place = place.reshape(4, -1)
     touched = np.flatnonzero(swept(place[0], place[1], None))
     starts, stops = places[touched], places[touched + 1]
-    full = swept(place[2], place[3], q1 - q0)[touched] == np.diff(q_edges)[starts // width]
+    full = swept(place[2], place[3], q1 - q0)[touched] == np.diff(q_edges[top : bottom + 1])[starts // width - top]
 
     # A stretch of full tiles is one run, and any other stretch a run for each tile.
     stretch, rank = expand(np.where(full, 1, stops - starts))
     full, first = full[stretch], starts[stretch] + rank
-    count, pattern = np.where(full, stops[stretch] - first, 1), np.where(full, -1, np.cumsum(~full) - 1)
-    runs = np.stack([first // width, first % width, first % width + count, pattern], axis=1)
+    count, pattern = np.where(full, stops[stretch] - first, 1), np.where(full, -1, (~full).cumsum() + (patterns - 1))
+    row = first // width
+    runs = stack(row, first - row * width, first - row * width + count, pattern)
 
     # Give each partial tile the slices that reach into it.
     partial = first[~full]
-    piece, rank = expand(partial.searchsorted(some1) - partial.searchsorted(some0))
-    pattern = partial.searchsorted(some0)[piece] + rank
+    reached = partial.searchsorted(some0)
+    piece, rank = expand(partial.searchsorted(some1) - reached)
+    pattern = reached[piece] + rank
     order = pattern.argsort(kind="stable")
     return Schedule(runs, pattern[order].searchsorted(np.arange(len(partial) + 1)), source[piece[order]])
 
 
-def transposed(by_query: Schedule, k_tiles: int) -> Schedule:
-    """The same tiles, by key tile and then by query tile.
+def transposed(by_query: Iterable[Schedule], q_tiles: int, k_tiles: int) -> Iterator[Schedule]:
+    """The bands of the same schedule by key tile and then by query tile.
 
     Scheduling the mirrored slices would cut each at every key tile, and a staircase has a slice every few rows.
     """
-    full, partial = by_query.runs[by_query.runs[:, 3] < 0], by_query.runs[by_query.runs[:, 3] >= 0]
+    width, height = k_tiles + 1, q_tiles + 1
 
-    # A key tile's runs start and stop just where a row of full tiles differs from the row before it.
-    width = k_tiles + 1
-    bounds = (full[:, :1] * width + full[:, 1:3]).ravel()
-    starts, stops = np.sort(np.concatenate([bounds, bounds + width])).reshape(-1, 2).T
-    stretch, rank = expand(stops - starts)
-    row, column = np.divmod(starts[stretch] + rank, width)
-    order = column.argsort(kind="stable")
-    opens, closes = order[::2], order[1::2]
+    def changed(bounds: Integers) -> Integers:
+        """The tiles between each two rising bounds, which number them row by row, as numbered column by column."""
+        row, column = np.divmod(rows_of(bounds[::2], bounds[1::2] - bounds[::2]), width)
+        numbers: Integers = column * height + row
+        return numbers
 
-    whole = stack(column[opens], row[opens], row[closes], -1)
-    runs = np.concatenate([whole, stack(partial[:, 1], partial[:, 0], partial[:, 0] + 1, partial[:, 3])])
-    return by_query._replace(runs=runs[np.lexsort((runs[:, 1], runs[:, 0]))])
+    # A key tile's runs start and stop just where a row of full tiles differs from the row before it, and around
+    # each partial tile. What a band's last row changes in the next must wait for that row's own runs.
+    changes, partials, offsets, members, waiting = [], [], [], [], _NOTHING
+    for band in by_query:
+        row, first, stop, pattern = band.runs.T
+        full = pattern < 0
+        partial = (first * height + row)[~full]
+        bounds = stack(row * width + first, row * width + stop).compress(full, axis=0).ravel()
+        bounds = np.sort(np.concatenate([waiting, bounds, bounds + width]), kind="stable")
+        done = bounds.searchsorted((row.max(initial=-1) + 1) * width)
+        changes.append(np.sort(np.concatenate([changed(bounds[:done]), partial, partial + 1]), kind="stable"))
+        partials.append(partial)
+        offsets.append(band.member_offsets)
+        members.append(band.members)
+        waiting = bounds[done:]
+    changes.append(changed(waiting))
+    ends, before = _merged(changes, height, k_tiles)
+    del changes
+
+    partial = np.concatenate(partials)
+    patterns = np.full(len(ends) // 2, -1)
+    patterns[ends.searchsorted(partial, "right") // 2] = np.arange(len(partial))
+
+    before //= 2
+    tables = np.concatenate(offsets), np.concatenate(members)
+    for first, stop in _between(before):
+        own = slice(before[first], before[stop])
+        starts, stops = ends.reshape(-1, 2)[own].T
+        column = starts // height
+        yield Schedule(stack(column, starts - column * height, stops - column * height, patterns[own]), *tables)
+        tables = _NOTHING, _NOTHING
+
+
+def _merged(parts: list[Integers], height: int, columns: int) -> Arrays:
+    """Sorts parts that each rise and lie below the one before. Also returns how much comes before each column."""
+    before = np.zeros(columns + 1, np.int64)
+    for part in parts:
+        column, _, counts = groups(part // height)
+        before[column + 1] += counts
+    before = before.cumsum()
+    merged, places = np.empty(before[-1], np.int64), before.copy()
+    for part in parts:
+        column, _, counts = groups(part // height)
+        merged[rows_of(places[column], counts)] = part
+        places[column] += counts
+    return merged, before

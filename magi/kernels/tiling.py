@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from magi.arrays import expand, rows_of
+from magi.arrays import Arrays, condensed, rows_of, unite
 from magi.kernels.interface import Stages
 from magi.mask.slices import Integers
 
@@ -22,36 +22,41 @@ class Axis(NamedTuple):
     def tiles(self) -> int:
         return len(self.edges) - 1
 
+    def divided(self, tile: int) -> "Axis":
+        """With each tile cut into tiles of at most `tile` rows."""
+        return Axis(_edges(self.edges, tile), self.holes)
 
-def document_starts(slices: Integers) -> tuple[Integers, Integers, Integers]:
-    """The first query, first key and longer side of each block on the diagonal: the mask's documents."""
-    if len(slices) == 0:
-        return slices[:, 0], slices[:, 0], slices[:, 0]
-    q0, q1, k0, k1 = slices.take(slices[:, 0].argsort(kind="stable"), axis=0).T[:4]
+
+def documents(q0: Integers, q1: Integers, k0: Integers, k1: Integers) -> Arrays:
+    """The blocks on the diagonal that these rectangles form, as rectangles again."""
+    if len(q0) < 2:
+        return q0, q1, k0, k1
+    if (q0[1:] < q0[:-1]).any():
+        order = q0.argsort(kind="stable")
+        q0, q1, k0, k1 = q0[order], q1[order], k0[order], k1[order]
     q_end, k_end = np.maximum.accumulate(q1), np.maximum.accumulate(k1)
     k_start = np.minimum.accumulate(k0[::-1])[::-1]
-    apart = np.flatnonzero((q_end[:-1] <= q0[1:]) & (k_end[:-1] <= k_start[1:]))
-    first, last = np.concatenate([(0,), apart + 1]), np.concatenate([apart, (len(q0) - 1,)])
-    return q0[first], k_start[first], np.maximum(q_end[last] - q0[first], k_end[last] - k_start[first])
+    opens = np.ones(len(q0) + 1, bool)
+    opens[1:-1] = (q_end[:-1] <= q0[1:]) & (k_end[:-1] <= k_start[1:])
+    first, last = opens[:-1], opens[1:]
+    return q0[first], q_end[last], k_start[first], k_end[last]
 
 
 def cut(length: int, tile: int, used: Integers, starts: Integers) -> Axis:
     """Tiles of at most `tile` rows, begun afresh at `starts` and around the gaps between the ranges `used`."""
-    # With both sorted, a gap is where the n-th stop comes before the next start.
-    gap_starts, gap_stops = np.concatenate([(0,), used[:, 1]]), np.concatenate([used[:, 0], (length,)])
-    gap_starts.sort()
-    gap_stops.sort()
-    real = gap_starts < gap_stops
-    gap_starts, gap_stops = gap_starts[real], gap_stops[real]
+    firsts, stops = unite(used[:, 0], used[:, 1], touching=True)
 
     # Cutting at many short gaps would leave tiles nearly empty, so those become holes instead.
-    holes = gap_starts[:0]
-    if len(gap_starts) > length // tile + 2:
-        short = gap_stops - gap_starts < tile
-        holes = rows_of(gap_starts[short], (gap_stops - gap_starts)[short])
-        gap_starts, gap_stops = gap_starts[~short], gap_stops[~short]
+    holes, most_gaps = firsts[:0], length // tile + 2
+    if len(firsts) >= most_gaps:
+        stops, firsts = np.append(0, stops), np.append(firsts, length)
+        gaps = firsts - stops
+        short = (gaps < tile) & (np.count_nonzero(gaps) > most_gaps)
+        holes, stops, firsts = rows_of(stops[short], gaps[short]), stops[~short], firsts[~short]
 
-    return Axis(_edges(np.sort(np.concatenate([(0, length), starts, gap_starts, gap_stops])), tile), holes)
+    cuts = np.concatenate([(0, length), starts, firsts, stops])
+    cuts.sort()
+    return Axis(_edges(cuts, tile), holes)
 
 
 def partition(stages: Stages, tile: tuple[int, int]) -> tuple[Axis, list[Axis]]:
@@ -59,10 +64,10 @@ def partition(stages: Stages, tile: tuple[int, int]) -> tuple[Axis, list[Axis]]:
     larger = max(tile)
     queries, keys = stages.cached(("partition", larger), lambda: _partition(stages, larger))
 
-    def divided(axis: Axis, size: int) -> Axis:
-        return axis if size == larger else Axis(_edges(axis.edges, size), axis.holes)
+    def sized(axis: Axis, size: int) -> Axis:
+        return axis if size == larger else axis.divided(size)
 
-    return divided(queries, tile[0]), [divided(axis, tile[1]) for axis in keys]
+    return sized(queries, tile[0]), [sized(axis, tile[1]) for axis in keys]
 
 
 def _partition(stages: Stages, tile: int) -> tuple[Axis, list[Axis]]:
@@ -76,18 +81,18 @@ def _partition(stages: Stages, tile: int) -> tuple[Axis, list[Axis]]:
     q_starts, keys = [], []
     for slices, length in zip(stages.slices, stages.k_lens, strict=True):
         # A document of under half a tile does better sharing one with its neighbours.
-        first_query, first_key, sizes = document_starts(slices)
-        large = sizes > tile // 2
-        q_starts.append(first_query[large])
-        keys.append(cut(length, tile, slices[:, 2:4], with_runs(first_key[large], slices[:, 2:4])))
-    used = np.concatenate([slices[:, :2] for slices in stages.slices])
+        q0, q1, k0, k1 = condensed(documents, *slices.T[:4])
+        large = np.maximum(q1 - q0, k1 - k0) > tile // 2
+        q_starts.append(q0[large])
+        keys.append(cut(length, tile, slices[:, 2:4], with_runs(k0[large], slices[:, 2:4])))
+    rows = [slices[:, :2] for slices in stages.slices]
+    used = np.concatenate(rows) if len(rows) > 1 else rows[0]
     return cut(stages.q_len, tile, used, with_runs(q_starts[0], used)), keys
 
 
 def _edges(cuts: Integers, tile: int) -> Integers:
     """Divides the stretches between rising cuts into tiles."""
-    span, index = expand((cuts[1:] - cuts[:-1] + (tile - 1)) // tile)
-    return np.concatenate([cuts[span] + index * tile, cuts[-1:]])
+    return np.concatenate([rows_of(cuts[:-1], (cuts[1:] - cuts[:-1] + (tile - 1)) // tile, tile), cuts[-1:]])
 
 
 def fill_holes(x: Tensor, holes: Tensor | None) -> Tensor:

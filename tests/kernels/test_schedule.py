@@ -3,10 +3,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from magi import Mask, core
+from magi import Mask, arrays, core
 from magi.kernels.hopper import pieces, shapes, sharing, work
 from magi.kernels.interface import Stages
-from magi.kernels.schedule import Schedule, schedule, transposed
+from magi.kernels.schedule import Schedule, bands, schedule, transposed
 from magi.kernels.tiling import partition
 from magi.kernels.triton import work as triton_work
 from tests import strategies
@@ -46,7 +46,8 @@ def test_every_visible_pair_is_visited_once(seed, tile):
     mask, dense = strategies.random_mask(rng, int(rng.integers(6 * tile[1])), square=seed % 2)
     queries, keys, plan = tiles_of(mask, tile)
     np.testing.assert_array_equal(visits(plan, mask.slices, queries.edges, keys.edges), dense)
-    by_key = transposed(plan, keys.tiles)
+    parts = transposed(bands(mask.slices, queries.edges, keys.edges), queries.tiles, keys.tiles)
+    by_key = Schedule(*map(np.concatenate, zip(*parts, strict=True)))
     np.testing.assert_array_equal(visits(by_key, mask.slices, keys.edges, queries.edges, by_key=True), dense.T)
     assert by_key.runs.tolist() == sorted(by_key.runs.tolist())
 
@@ -56,6 +57,33 @@ def test_every_visible_pair_is_visited_once(seed, tile):
         safe = used | np.isin(np.arange(len(used)), axis.holes)
         for start, stop in zip(axis.edges, axis.edges[1:], strict=False):
             assert safe[start:stop].all() or not used[start:stop].any(), "an unused row can reach a used one"
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_bands_and_batches_change_no_table(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    tokens = int(rng.integers(90)) if seed else 0
+    masks = [strategies.random_mask(rng, tokens, square=seed % 2)[0] for _ in range(rng.integers(1, 3))]
+    slices = rng.permutation(masks[0].slices) if seed % 3 == 0 else masks[0].slices
+
+    def tables():
+        queries, keys = partition(Stages(masks), (8, 8))
+        works = (triton_work.stage_work(slices, queries, keys[0], 8, 4, by_key=by_key) for by_key in (False, True))
+        found = queries, *keys, schedule(slices, queries.edges, keys[0].edges), *works
+        return [array.tolist() for table in found for array in table]
+
+    whole = tables()
+    monkeypatch.setattr("magi.arrays.BATCH", int(rng.choice([2, 9, 40])))
+    assert tables() == whole
+
+
+def test_a_band_holds_few_runs_whether_slices_or_tiles_are_many():
+    for mask in Mask.from_blocks(np.indices((256, 256)).sum(axis=0) % 2 == 0, block=16), Mask.causal(1 << 18):
+        edges = np.arange(0, mask.shape[0] + 1, 16)
+        by_query = list(bands(mask.slices, edges, edges))
+        for parts in by_query, transposed(by_query, len(edges) - 1, len(edges) - 1):
+            sizes = [len(part.runs) for part in parts]
+            assert max(sizes) < 1.1 * arrays.BATCH < sum(sizes) / 3
 
 
 def work_of(mask, backward, tile=None):
@@ -81,6 +109,19 @@ def test_the_kernels_tables_visit_every_visible_pair_once(seed, tile, backward):
         assert [start, start + rows] == stage.outer_edges[outer : outer + 2].tolist()
         assert list(range(first_run, stop_run)) == np.flatnonzero(runs[:, 0] == outer).tolist()
         assert steps == (runs[first_run:stop_run, 2] - runs[first_run:stop_run, 1]).sum()
+
+
+@native
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_kernels_tables_have_the_same_runs_for_slices_in_any_order(backward):
+    rng = np.random.default_rng(0)
+    mask = Mask.from_blocks(rng.random((150, 150)) < 0.4, block=5)
+    stage = work_of(mask, backward, (4, 8))
+    shuffled = work_of(Mask._of(rng.permutation(mask.slices), mask.shape), backward, (4, 8))
+    queries, keys, plan = tiles_of(mask, (4, 8))
+    parts = transposed([plan], queries.tiles, keys.tiles) if backward else [plan]
+    assert stage.runs.tolist() == shuffled.runs.tolist() == np.concatenate([p.runs for p in parts]).ravel().tolist()
+    assert stage.member_offsets.tolist() == shuffled.member_offsets.tolist() == plan.member_offsets.tolist()
 
 
 def steps_of(item, runs):

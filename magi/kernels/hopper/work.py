@@ -1,7 +1,7 @@
 """Each stage's schedule as the kernels read it (csrc/attention/schedule.h), on the host."""
 
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ START, ROWS, TILE, FLAGS, FIRST_RUN, STOP_RUN, STEPS, SKIP, COLUMNS = range(9)
 RESUME, FINAL = 1, 2
 
 Table = NDArray[np.int32]
+_table = cast(Callable[[object], Table], np.from_dlpack)
 
 
 class Work(NamedTuple):
@@ -42,28 +43,19 @@ def stage_work(stages: Stages, tile: tuple[int, int], backward: bool) -> tuple[A
     queries, keys = partition(stages, tile)
     work = []
     for slices, axis in zip(stages.slices, keys, strict=True):
-        # A copy, as the bindings take no read-only array.
-        (items, *tables), facts = _unpacked(core().build_tables(slices.copy(), queries.edges, axis.edges, backward), 4)
+        built = core().build_tables(slices.ctypes.data, len(slices), queries.edges, axis.edges, backward)
+        *tables, reach, aligned, nested = built
+        items, runs, member_offsets, members = map(_table, tables)
         edges = (axis.edges, queries.edges) if backward else (queries.edges, axis.edges)
-        runs, member_offsets, members = tables
-        reach, aligned, nested = facts
-        work.append(
-            Work(items.reshape(-1, COLUMNS), runs, member_offsets, members, *edges, reach, bool(aligned), bool(nested))
-        )
+        work.append(Work(items.reshape(-1, COLUMNS), runs, member_offsets, members, *edges, reach, aligned, nested))
     return queries, keys, work if backward or len(work) == 1 else _chained(work, queries.tiles)
 
 
 def in_turns(work: Work) -> tuple[Table, Table]:
     """The items and runs of an ordered schedule: see Turns in csrc/attention/scheduler.h."""
-    (items, runs), _ = _unpacked(core().order_turns(work.items.copy(), work.runs.copy()), 2)
+    # Copies, as the bindings take no read-only array.
+    items, runs = map(_table, core().order_turns(work.items.copy(), work.runs.copy()))
     return items.reshape(-1, COLUMNS), runs
-
-
-def _unpacked(data: bytes, count: int) -> tuple[list[Table], list[int]]:
-    """The tables and the numbers that `packed` in csrc/attention/bindings.cpp has joined."""
-    words = np.frombuffer(data, np.int32)
-    edges = words[: count + 1].tolist()
-    return [words[start:stop] for start, stop in pairwise(edges)], words[edges[-1] :].tolist()
 
 
 def _chained(work: list[Work], tiles: int) -> list[Work]:

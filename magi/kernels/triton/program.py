@@ -27,9 +27,9 @@ class Program:
             for slices, axis in zip(stages.slices, keys, strict=True)
         ]
         # One copy, in which each array starts at a multiple of 16 bytes: Triton compiles anew for one that does not.
-        arrays = [np.append(array, [0] * (4 - array.size % 4)) for work in works for array in work]
+        arrays = [np.append(array, np.zeros(4 - array.size % 4, np.int32)) for work in works for array in work]
         self.key = "triton tables", outer, inner, by_key
-        kept = resident(stages, self.key, device, lambda: [np.concatenate(arrays, dtype=np.int32)])
+        kept = resident(stages, self.key, device, lambda: [np.concatenate(arrays)])
         views = iter(kept[0].split_with_sizes([len(array) for array in arrays]))
 
         self.holes = [upload(axis.holes, device) if len(axis.holes) else None for axis in (queries, *keys)]
