@@ -3,7 +3,7 @@
 import argparse
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,10 +17,15 @@ from magi.kernels.triton import work as triton
 from magi.planner.layout import checked_settings, lay_out
 from workloads import corpus, kernel_workloads
 
-# How much faster than the work time and memory may grow; a square would by 10. Large arrays miss the caches.
-MARGINS = 3, 1.2
-WORLD_SIZE, ROUNDS = 64, 3
+# How much faster than the work time and memory may seem to grow. A call timed against ten of itself has come out 24%
+# over. Bytes are exact, but follow the tokens, which outgrow the pairs of a drawn mask by up to 3%.
+MARGINS = 1.25, 1.04
+WORLD_SIZE = 64
+# A step is timed at least this often, and for at least this long.
+ROUNDS, SECONDS = 5, 2
+TURN_SECONDS = 0.02  # The clock can stand still through a shorter turn.
 
+Call = Callable[[], object]
 Maker = Callable[[], Mask]
 
 
@@ -69,25 +74,42 @@ def plan(mask: Mask) -> None:
     planner.rank_masks(lay_out(mask, WORLD_SIZE, settings), WORLD_SIZE // 2)
 
 
-def cost(call: Callable[[], object]) -> tuple[float, int]:
-    """The core's least seconds, and the peak bytes."""
-    times = []
-    for _ in range(ROUNDS):  # However long they take: a first call is mostly the system's time for fresh pages.
-        start = time.thread_time()
-        call()
-        times.append(time.thread_time() - start)
+def seconds(small: Call, large: Call) -> list[float]:
+    """The core's seconds for a call of each, from the round with the median ratio.
+
+    In a round they take turns of about equal length, so that a slow spell of the machine meets both.
+    """
+
+    def turn(call: Call, least: float) -> float:
+        start, calls = time.thread_time(), 0
+        while (passed := time.thread_time() - start) < max(least, TURN_SECONDS) or not calls:
+            call()
+            calls += 1
+        return passed / calls
+
+    rounds: list[list[float]] = []
+    end = time.thread_time() + SECONDS
+    while len(rounds) < ROUNDS or time.thread_time() < end:
+        long = turn(large, 0)
+        rounds.append([turn(small, long), long])
+    return sorted(rounds, key=lambda times: times[1] / times[0])[len(rounds) // 2]
+
+
+def peak_bytes(call: Call) -> int:
     tracemalloc.start()
     unseen = call()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(times), peak + (unseen if isinstance(unseen, int) else 0)
+    return peak + (unseen if isinstance(unseen, int) else 0)
 
 
-def measure(make: Maker) -> tuple[int, np.ndarray]:
-    """The visible pairs, and each step's seconds and bytes."""
-    mask = make()
-    steps = make, *(partial(step, mask) for step in (hopper_schedules, triton_schedules, plan))
-    return mask.area, np.array([cost(step) for step in steps])
+def measure(makers: list[Maker]) -> tuple[list[int], np.ndarray]:
+    """Each mask's visible pairs, and the seconds and bytes by mask and then by step."""
+    masks = [make() for make in makers]
+    steps: list[Sequence[Call]] = [makers]
+    steps += [[partial(step, mask) for mask in masks] for step in (hopper_schedules, triton_schedules, plan)]
+    costs = np.array([[seconds(*calls), [peak_bytes(call) for call in calls]] for calls in steps])
+    return [mask.area for mask in masks], costs.transpose(2, 0, 1)
 
 
 def main() -> None:
@@ -99,13 +121,13 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|")
     too_fast = []
     for name in options.masks:
-        (few_pairs, small), (pairs, large) = (measure(MASKS[name](tokens)) for tokens in (100_000, 1_000_000))
+        (few_pairs, pairs), (small, large) = measure([MASKS[name](tokens) for tokens in (100_000, 1_000_000)])
         growth, work = large / small, pairs / few_pairs
         cells = [
-            f"{seconds * 1e3:.1f} ms ×{slower:.0f}, {size / 2**20:.1f} MiB ×{larger:.0f}"
+            f"{seconds * 1e3:.1f} ms ×{slower:.1f}, {size / 2**20:.1f} MiB ×{larger:.1f}"
             for (seconds, size), (slower, larger) in zip(large, growth, strict=True)
         ]
-        print(f"| `{name}` | ×{work:.0f} | {' | '.join(cells)} |", flush=True)
+        print(f"| `{name}` | ×{work:.1f} | {' | '.join(cells)} |", flush=True)
         if (growth > work * np.array(MARGINS)).any():
             too_fast.append(name)
     if too_fast:
