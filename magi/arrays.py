@@ -58,6 +58,25 @@ def rows_of(starts: Integers, lengths: Integers, step: int = 1) -> Integers:
     return rows
 
 
+def locator(edges: Integers) -> Callable[[Integers], Integers]:
+    """Finds the last of these edges, which rise from 0, that is not past each value.
+
+    A table has the answer for evenly spaced values, so only those among crowded edges need a search.
+    """
+    shift = max(int(edges[-1]) // len(edges), 1).bit_length() - 1
+    table = edges.searchsorted(np.arange(0, edges[-1] + 1, 1 << shift), "right") - 1
+    following = np.append(edges[1:], np.iinfo(np.int64).max)
+
+    def locate(values: Integers) -> Integers:
+        found: Integers = table.take(values >> shift, mode="clip")
+        found += following.take(found) <= values
+        crowded = np.flatnonzero(following.take(found) <= values)
+        found[crowded] = edges.searchsorted(values[crowded], "right") - 1
+        return found
+
+    return locate
+
+
 def groups(values: Integers) -> Arrays:
     """For each stretch of equal values: the value, the index of its first and their number."""
     opens = np.ones(len(values) + 1, bool)

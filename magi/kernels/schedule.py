@@ -1,12 +1,12 @@
 """The key tiles that each query tile of a mask visits, for the back ends that run without the core library."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from magi.arrays import Arrays, batches, expand, groups, rows_of
+from magi.arrays import Arrays, batches, expand, groups, locator, rows_of
 from magi.mask.slices import Integers, split, stack
 
 # A tile of queries makes about as many runs as this many slices do.
@@ -40,12 +40,12 @@ def bands(slices: Integers, q_edges: Integers, k_edges: Integers) -> Iterator[Sc
     del starts
 
     # A band has the slices that begin in it, and those of the band before that go on. Members keep their order.
-    source, patterns, members = _NOTHING, 0, 0
+    source, patterns, members, key_tile = _NOTHING, 0, 0, locator(k_edges)
     for first, stop in _between(begun + _TILE_WEIGHT * np.arange(len(q_edges))):
         fresh = np.arange(begun[first], begun[stop])
         source = np.concatenate([source[slices[source, 1] > q_edges[first]], fresh if order is None else order[fresh]])
         source.sort(kind="stable")
-        runs, offsets, own = _band(slices.take(source, axis=0), q_edges, k_edges, first, stop, patterns)
+        runs, offsets, own = _band(slices.take(source, axis=0), q_edges, key_tile, len(k_edges), first, stop, patterns)
         yield Schedule(runs, offsets[1:] + members if first else offsets, source[own])
         patterns, members = patterns + len(offsets) - 1, members + len(own)
 
@@ -56,18 +56,26 @@ def _between(before: Integers) -> Iterable[tuple[int, int]]:
     return pairwise([0, *sorted({*inner, len(before) - 1})])
 
 
-def _band(slices: Integers, q_edges: Integers, k_edges: Integers, top: int, bottom: int, patterns: int) -> Schedule:
+def _band(
+    slices: Integers,
+    q_edges: Integers,
+    key_tile: Callable[[Integers], Integers],
+    width: int,
+    top: int,
+    bottom: int,
+    patterns: int,
+) -> Schedule:
     """The schedule of the query tiles from `top` to `bottom`, which all the slices reach, after that many patterns."""
     rows = np.maximum(slices[:, 0], q_edges[top]), np.minimum(slices[:, 1], q_edges[bottom])
     source, tile, q0, q1 = split(*rows, q_edges)
     k0, k1, lo, hi = slices.take(source, axis=0).T[2:]
 
     # The key tiles that some row of a piece sees, and that all its rows see whole, numbered row by row.
-    width = len(k_edges)
-    some0 = tile * width + k_edges.searchsorted(np.maximum(k0, q0 + lo), "right") - 1
-    some1 = tile * width + k_edges.searchsorted(np.minimum(k1, q1 + hi))
-    all0 = tile * width + k_edges.searchsorted(np.maximum(k0, q1 - 1 + lo))
-    all1 = np.maximum(all0, tile * width + k_edges.searchsorted(np.minimum(k1, q0 + hi + 1), "right") - 1)
+    some0 = tile * width + key_tile(np.maximum(k0, q0 + lo))
+    some1 = tile * width + key_tile(np.minimum(k1, q1 + hi) - 1) + 1
+    whole = np.maximum(k0, q1 - 1 + lo)
+    all0 = tile * width + key_tile(whole - 1) + (whole > 0)
+    all1 = np.maximum(all0, tile * width + key_tile(np.minimum(k1, q0 + hi + 1)))
 
     # Sweep over the tiles, counting the pieces that touch each and the rows that see it whole. Their bounds come
     # nearly in order, which a stable sort makes use of.

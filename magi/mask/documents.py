@@ -81,7 +81,8 @@ def _depths(parents: Integers) -> Integers:
 
 def order_of(edges: Integers, first_positions: Integers | int = 0) -> Integers:
     """The order of documents between these edges."""
-    return stack(edges[:-1], edges[1:], first_positions, -1).compress(edges[:-1] < edges[1:], axis=0)
+    order, filled = stack(edges[:-1], edges[1:], first_positions, -1), edges[:-1] < edges[1:]
+    return order if filled.all() else order.compress(filled, axis=0)
 
 
 def shifted(order: Integers, offset: int) -> Integers:

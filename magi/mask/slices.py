@@ -35,11 +35,11 @@ def rectangles(q0: Integers, q1: Integers, k0: Integers, k1: Integers, out: Inte
 
 def tighten(slices: Integers) -> Arrays:
     """The slices that hold a pair, made tight, and their indices in `slices`."""
-    return batched(_tighten, slices, np.arange(len(slices)))
+    return batched(_tighten, np.arange(len(slices)), *slices.T)
 
 
-def _tighten(slices: Integers, indices: Integers) -> Arrays:
-    q0, q1, k0, k1, lo, hi = slices.T
+def _tighten(indices: Integers, *bounds: Integers) -> Arrays:
+    q0, q1, k0, k1, lo, hi = bounds
     lo, hi = np.maximum(lo, k0 - q1 + 1), np.minimum(hi, k1 - 1 - q0)
     kept = np.flatnonzero((q0 < q1) & (k0 < k1) & (lo <= hi))
     rows = np.maximum(q0, k0 - hi), np.minimum(q1, k1 - lo)
@@ -50,7 +50,9 @@ def _tighten(slices: Integers, indices: Integers) -> Arrays:
 
 def tight(*columns: Integers | int) -> Integers:
     """Tight slices from six columns, without the empty ones."""
-    return tighten(stack(*columns))[0]
+    count = np.size(columns[0])
+    arrays = (column if isinstance(column, np.ndarray) else np.full(count, column) for column in columns)
+    return batched(_tighten, np.arange(count), *arrays)[0]
 
 
 def areas(slices: Integers) -> Integers:

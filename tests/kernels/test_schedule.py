@@ -292,3 +292,10 @@ def test_heads_are_split_only_to_fill_the_chip():
 
     assert splits([1000] * 32, (32, 8)) == 1
     assert splits([1000], (32, 1)) >= 16
+
+
+@pytest.mark.parametrize("widths", [[], [1], [128] * 9, [1] * 40 + [5000, 3, 1, 900], [700, 0, 0, 2]])
+def test_rows_are_located_among_even_and_crowded_edges(widths):
+    edges = np.cumsum([0, *widths])
+    rows = np.arange(edges[-1] + 300)
+    assert np.array_equal(arrays.locator(edges)(rows), (edges <= rows[:, None]).sum(axis=1) - 1)

@@ -97,10 +97,10 @@ def _in_steps(found: Integers, outer_edges: Integers, inner_edges: Integers, inn
 def _oriented(slices: Integers, by_key: bool) -> Table:
     """The slices with the outer side first, and then one that holds everything."""
     result = np.empty((len(slices) + 1, 6), np.int32)
-    result[:-1], result[-1] = slices, _EVERYTHING
-    for batch in batches(len(slices)) if by_key else ():
-        result[batch] = result[batch][:, [2, 3, 0, 1, 5, 4]]
-        result[batch, 4:] *= -1
+    result[-1] = _EVERYTHING
+    for batch in batches(len(slices)):
+        q0, q1, k0, k1, lo, hi = slices[batch].T
+        result[batch] = stack(k0, k1, q0, q1, -hi, -lo) if by_key else slices[batch]
     return result
 
 
