@@ -75,7 +75,9 @@ def held_after_steps(group, target, steps):
         for _ in range(count):
             mask = Mask.documents(np.diff([0, *np.sort(rng.integers(96, size=3)), 96]))
             over = target.plan(mask, group, (2, 1)) if group else mask
-            oracle.differentiate(target.attend(over), *(over.dispatch(x) if group else x for x in tensors))
+            # Autograd's own thread could still hold the last gradients when this one counts.
+            with torch.autograd.set_multithreading_enabled(False):
+                oracle.differentiate(target.attend(over), *(over.dispatch(x) if group else x for x in tensors))
         del mask, over
         gc.collect()
         held.append((sys.getallocatedblocks(), torch.cuda.memory_allocated()))
