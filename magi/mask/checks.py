@@ -103,7 +103,9 @@ def counts(name: str, values: ArrayLike) -> Integers:
 
 def bounds(lengths: ArrayLike) -> Integers:
     """Where each of these lengths starts when they are packed, and where the last stops."""
-    edges = np.concatenate([[0], np.cumsum(counts("lengths", lengths))])
+    checked = counts("lengths", lengths)
+    edges = np.zeros(len(checked) + 1, np.int64)
+    checked.cumsum(out=edges[1:])
     count("the sum of lengths", edges[-1])
     return edges
 

@@ -85,7 +85,7 @@ class Mask:
         shape = used if shape is None else checks.shape(shape)
         if shape[0] < used[0] or shape[1] < used[1]:
             raise ValueError(f"shape is {shape}; it must be at least the last boundaries, {used}")
-        order = documents.order_of(q_edges) if shape[0] == shape[1] and np.array_equal(q_edges, k_edges) else None
+        order = q_edges.copy() if shape[0] == shape[1] and np.array_equal(q_edges, k_edges) else None
         return Mask._of(documents.banded(q_edges, k_edges, causal, window, 0), shape, order)
 
     @staticmethod
@@ -94,7 +94,8 @@ class Mask:
         positions = checks.counts("ids", ids)
         starts = np.flatnonzero(np.diff(positions, prepend=LIMIT) != 1)
         edges = np.append(starts, checks.count("the number of ids", len(positions)))
-        return _packed(documents.banded(edges, edges, causal, window, 0), edges, positions[starts])
+        slices = documents.banded(edges, edges, causal, window, 0)
+        return Mask._of(slices, (edges[-1], edges[-1]), documents.order_of(edges, positions[starts]))
 
     @staticmethod
     def block_causal(lengths: ArrayLike, *, block: int) -> Mask:
@@ -247,5 +248,5 @@ def _one_document(q_len: int, k_len: int | None, *, causal: bool) -> Mask:
     return Mask.from_cu_seqlens([0, q_len], [0, k_len], causal=causal)
 
 
-def _packed(slices: Integers, edges: Integers, first_positions: Integers | int = 0) -> Mask:
-    return Mask._of(slices, (edges[-1], edges[-1]), documents.order_of(edges, first_positions))
+def _packed(slices: Integers, edges: Integers) -> Mask:
+    return Mask._of(slices, (edges[-1], edges[-1]), edges)

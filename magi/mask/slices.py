@@ -4,9 +4,11 @@ A slice holds the pairs with q0 <= q < q1, k0 <= k < k1 and lo <= k - q <= hi. I
 and all six bounds are attained.
 """
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 
-from magi.arrays import Arrays, batched, expand
+from magi.arrays import Arrays, batched, batches, expand
 from magi.arrays import Integers as Integers
 
 Shape = tuple[int, int]
@@ -35,24 +37,41 @@ def rectangles(q0: Integers, q1: Integers, k0: Integers, k1: Integers, out: Inte
 
 def tighten(slices: Integers) -> Arrays:
     """The slices that hold a pair, made tight, and their indices in `slices`."""
-    return batched(_tighten, np.arange(len(slices)), *slices.T)
 
+    def part(indices: Integers, own: Integers) -> Arrays:
+        rows = np.empty(own.shape, np.int64)
+        kept = _tighten(*own.T, out=rows)
+        return rows[: len(kept)], indices[kept]
 
-def _tighten(indices: Integers, *bounds: Integers) -> Arrays:
-    q0, q1, k0, k1, lo, hi = bounds
-    lo, hi = np.maximum(lo, k0 - q1 + 1), np.minimum(hi, k1 - 1 - q0)
-    kept = np.flatnonzero((q0 < q1) & (k0 < k1) & (lo <= hi))
-    rows = np.maximum(q0, k0 - hi), np.minimum(q1, k1 - lo)
-    columns = np.maximum(k0, q0 + lo), np.minimum(k1, q1 + hi)
-    tight = stack(*rows, *columns, lo, hi)
-    return (tight, indices) if len(kept) == len(tight) else (tight.take(kept, axis=0), indices[kept])
+    return batched(part, np.arange(len(slices)), slices)
 
 
 def tight(*columns: Integers | int) -> Integers:
-    """Tight slices from six columns, without the empty ones."""
-    count = np.size(columns[0])
-    arrays = (column if isinstance(column, np.ndarray) else np.full(count, column) for column in columns)
-    return batched(_tighten, np.arange(count), *arrays)[0]
+    """Tight slices from six columns, without the empty ones. The first four are arrays."""
+    return tight_from(
+        np.size(columns[0]), lambda batch: (x[batch] if isinstance(x, np.ndarray) else x for x in columns)
+    )
+
+
+def tight_from(count: int, columns: Callable[[slice], Iterable[Integers | int]]) -> Integers:
+    """The same for columns that are made a batch of rows at a time."""
+    slices, filled = np.empty((count, 6), np.int64), 0
+    for batch in batches(count):
+        filled += len(_tighten(*columns(batch), out=slices[filled : filled + batch.stop - batch.start]))
+    slices.resize((filled, 6), refcheck=False)
+    return slices
+
+
+def _tighten(*bounds: Integers | int, out: Integers) -> Integers:
+    """Writes those that hold a pair to the first rows of `out`, and returns their indices."""
+    q0, q1, k0, k1, lo, hi = bounds
+    lo, hi = np.maximum(lo, k0 - q1 + 1), np.minimum(hi, k1 - 1 - q0)
+    kept = np.flatnonzero((q0 < q1) & (k0 < k1) & (lo <= hi))
+    out[:, 0], out[:, 1], out[:, 4], out[:, 5] = np.maximum(q0, k0 - hi), np.minimum(q1, k1 - lo), lo, hi
+    out[:, 2], out[:, 3] = np.maximum(k0, q0 + lo), np.minimum(k1, q1 + hi)
+    if len(kept) < len(out):
+        out[: len(kept)] = out.take(kept, axis=0)
+    return kept
 
 
 def areas(slices: Integers) -> Integers:

@@ -96,6 +96,11 @@ def test_a_mask_is_immutable():
     with pytest.raises(AttributeError):
         mask.shape = (5, 5)
 
+    boundaries = np.array([0, 1, 4])
+    packed = Mask.from_cu_seqlens(boundaries)
+    boundaries[1] = 2
+    assert packed.positions.tolist() == [0, 0, 1, 2]
+
 
 def test_equality_is_that_of_the_pairs():
     for seed in range(100):
