@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <memory>
 #include <numbers>
 
 #include "attention/scheduler.h"
@@ -148,12 +149,13 @@ std::span<const T> span_of(Tensor tensor) {
 template <typename T>
 tvm::ffi::Tensor words(std::vector<T> table) {
   struct Owner {
-    std::vector<T> table;
-    void AllocData(DLTensor* tensor) { tensor->data = table.data(); }
+    std::shared_ptr<std::vector<T>> table;  // The owner itself gets copied.
+    void AllocData(DLTensor* tensor) { tensor->data = table->data(); }
     void FreeData(DLTensor*) {}
   };
   const int64_t count = table.size() * sizeof(T) / sizeof(int);
-  return tvm::ffi::Tensor::FromNDAlloc(Owner{std::move(table)}, {count}, {kDLInt, 32, 1}, {kDLCPU, 0});
+  const Owner owner{std::make_shared<std::vector<T>>(std::move(table))};
+  return tvm::ffi::Tensor::FromNDAlloc(owner, {count}, {kDLInt, 32, 1}, {kDLCPU, 0});
 }
 
 // The slices come as an address and a count, as a read-only array cannot be passed.
