@@ -101,19 +101,28 @@ MAGI_DEVICE void produce(const BackwardArguments& arguments, Shared& shared) {
       if (!begun) begin();
     };
 
-    const bool downwards = !arguments.in_waves || place / schedule.takers % 2 == 0;
-#pragma unroll 1
-    for (int first = unit * heads; first < (unit + 1) * heads; first += arguments.together) {
+    if (arguments.lists) {
+      const Run* const list = schedule.runs + min(unit, arguments.lists - 1) * arguments.list_steps;
 #pragma unroll 1
       for (int i = item.first_run; i < item.stop_run; ++i) {
-        const Run run = schedule.runs[downwards ? item.stop_run - 1 + item.first_run - i : i];
+        const Run run = list[i];
+        load(run, run.first, inner_tile(schedule, run.first, unit * heads + run.head));
+      }
+    } else {
+      const bool downwards = !arguments.in_waves || place / schedule.takers % 2 == 0;
 #pragma unroll 1
-        for (int j = run.first; j < run.stop; ++j) {
-          const int tile = downwards ? run.stop - 1 + run.first - j : j;
+      for (int first = unit * heads; first < (unit + 1) * heads; first += arguments.together) {
 #pragma unroll 1
-          for (Span queries = inner_tile(schedule, tile, first); queries.head < first + arguments.together;
-               ++queries.head)
-            load(run, tile, queries);
+        for (int i = item.first_run; i < item.stop_run; ++i) {
+          const Run run = schedule.runs[downwards ? item.stop_run - 1 + item.first_run - i : i];
+#pragma unroll 1
+          for (int j = run.first; j < run.stop; ++j) {
+            const int tile = downwards ? run.stop - 1 + run.first - j : j;
+#pragma unroll 1
+            for (Span queries = inner_tile(schedule, tile, first); queries.head < first + arguments.together;
+                 ++queries.head)
+              load(run, tile, queries);
+          }
         }
       }
     }

@@ -9,6 +9,7 @@
 
 #include "attention/scheduler.h"
 #include "attention/tensors.h"
+#include "attention/turns.h"
 
 namespace magi {
 namespace {
@@ -85,8 +86,8 @@ RowArguments parts_of(Tensor scratch, const int* edges) {
 // An ordered schedule needs `turns`, with room for dq_turns and key_turns, in whole 16 bytes.
 void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor dk, Tensor dv, MaybeTensor sums,
               MaybeTensor turns, Tensor items, Tensor runs, Tensor edges, Tensor patterns, Tensor counter, double scale,
-              double softcap, int first_summed, int splits, bool in_waves, bool by_tile, int section, int spare_sms,
-              int64_t late_stream) {
+              double softcap, int first_summed, int splits, bool in_waves, bool by_tile, int section, int lists,
+              int spare_sms, int64_t late_stream) {
   if (items.numel() == 0) return;
   const Place place(k);
   const RowArguments parts = parts_of(scratch, nullptr);
@@ -130,6 +131,8 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor dout, Tensor scratch, Tensor 
       .splits = splits,
       .in_waves = in_waves,
       .together = by_tile ? group / splits : 1,
+      .lists = lists,
+      .list_steps = lists ? int(runs.numel() / (sizeof(Run) / sizeof(int)) / lists) : 0,
       .scales = scales(scale, softcap),
       .scale = float(scale),
   };
@@ -175,8 +178,9 @@ tvm::ffi::Array<tvm::ffi::Any> tables(int64_t slices, int64_t count, Tensor q_ed
           nested};
 }
 
-tvm::ffi::Array<tvm::ffi::Any> turns(Tensor items, Tensor runs) {
-  Turns built = order_turns(span_of<Item>(items), span_of<Run>(runs));
+tvm::ffi::Array<tvm::ffi::Any> turns(Tensor items, Tensor runs, int inner_tiles, int heads, int lists, int takers) {
+  Turns built = lists ? list_turns(span_of<Item>(items), span_of<Run>(runs), inner_tiles, heads, lists, takers)
+                      : order_turns(span_of<Item>(items), span_of<Run>(runs));
   return {words(std::move(built.items)), words(std::move(built.runs))};
 }
 
@@ -206,7 +210,7 @@ void finish_backward(Tensor scratch, Tensor edges, Tensor dq, double scale) {
 }
 
 // Raise it, here and in magi/core.py, whenever Python and the libraries change what they pass each other.
-int interface() { return 6; }
+int interface() { return 7; }
 
 // Raises if the driver is older than the CUDA that this library was built with.
 void check_driver() {

@@ -99,6 +99,9 @@ struct BackwardArguments {
   int splits;     // Units that share a key head.
   bool in_waves;  // Jobs walk down their query tiles. In waves, every second chipful of them walks up.
   int together;   // A job takes each tile in this many heads, 1 or all its own, before the next tile.
+  // If there are lists, the runs are that many lists of single steps, which jobs take as they stand. Unit n has list n,
+  // or the last.
+  int lists, list_steps;
   Scales scales;
   float scale;
 };

@@ -26,7 +26,12 @@ struct alignas(16) Run {
     int outer;
     int after;  // In an ordered schedule: the outer tile that visits these last before this run's own, or -1.
   };
-  int first, stop, pattern;
+  int first;
+  union {
+    int stop;
+    int head;  // In a list of steps, where a run is the tile `first` in one of its job's heads.
+  };
+  int pattern;
 };
 
 // A query tile whose pieces have left their results in the state, from `first` to `stop`.

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <tuple>
 #include <utility>
@@ -254,30 +253,6 @@ Tables build_tables(std::span<const int64_t> slices, Edges q_edges, Edges k_edge
   (by_key ? add_runs_by_key : add_runs_by_query)(tables, cutter, q_edges, k_edges.size() - 1);
   add_items(tables, by_key ? k_edges : q_edges);
   return tables;
-}
-
-// Each run paints its inner tiles with its item's, and is cut where it finds another colour. Painting merges
-// stretches, so the work is linear in the runs.
-Turns order_turns(std::span<const Item> items, std::span<const Run> runs) {
-  Turns turns;
-  std::map<int, int> last{{0, -1}};  // From an inner tile on, the last outer tile to visit.
-  const auto stretch_from = [&](int tile) {
-    return last.emplace(tile, std::prev(last.upper_bound(tile))->second).first;
-  };
-  for (Item item : items) {
-    const auto own = runs.subspan(item.first_run, item.stop_run - item.first_run);
-    item.first_run = turns.runs.size();
-    for (const Run& run : own) {
-      const auto stop = stretch_from(run.stop), first = stretch_from(run.first);
-      for (auto stretch = first; stretch != stop; ++stretch)
-        turns.runs.push_back({{stretch->second}, stretch->first, std::next(stretch)->first, run.pattern});
-      first->second = item.tile;
-      last.erase(std::next(first), stop);
-    }
-    item.stop_run = turns.runs.size();
-    turns.items.push_back(item);
-  }
-  return turns;
 }
 
 }  // namespace magi

@@ -24,12 +24,4 @@ struct Tables {
 Tables build_tables(std::span<const int64_t> slices, std::span<const int64_t> q_edges, std::span<const int64_t> k_edges,
                     bool by_key);
 
-// The same work as an ordered schedule: items take their turns at an inner tile in the order in which they start.
-struct Turns {
-  std::vector<Item> items;
-  std::vector<Run> runs;
-};
-
-Turns order_turns(std::span<const Item> items, std::span<const Run> runs);
-
 }  // namespace magi

@@ -58,17 +58,34 @@ def test_stages_with_packs_of_any_size(kernel, pack, seed, monkeypatch):
 
 @each_kernel
 @pytest.mark.parametrize("splits", [1, 4])
-@pytest.mark.parametrize("in_waves", [False, True])
-def test_ordered_adds_repeat_when_blocks_take_many_jobs(kernel, splits, in_waves, monkeypatch):
-    monkeypatch.setattr(
-        sharing, "share_ordered", lambda *_, **__: sharing.BackwardSharing(splits, in_waves, in_waves, 3)
-    )
+@pytest.mark.parametrize("walk", ["down", "waves", "lists"])
+def test_ordered_adds_repeat_when_blocks_take_many_jobs(kernel, splits, walk, monkeypatch):
+    shared = sharing.BackwardSharing(splits, walk == "waves", walk == "waves", 3, 2 * (walk == "lists"))
+    monkeypatch.setattr(sharing, "share_ordered", lambda *_, **__: shared)
     mask = Mask.documents([3000, 1, 130, 900]) | Mask.documents([4031], causal=False, window=200)
     (q, k, v, dout, dlse), _ = draw([], mask.shape, (8, 2), DIMS[kernel][0])
     first, *others = (
         run_stages(q, k, v, dout, dlse.float(), [mask], spare_sms=spare, deterministic=True) for spare in (0, 8, 120, 0)
     )
     oracle.check(first, q, k, v, mask.to_dense(), dout, dlse)
+    assert not [name for results in others for name, x in results.items() if not torch.equal(x, first[name])]
+
+
+@each_kernel
+@pytest.mark.parametrize(("heads", "wide"), [((12, 6), False), ((6, 1), False), ((5, 5), True)])
+def test_scattered_blocks_repeat_their_bits(kernel, heads, wide, monkeypatch):
+    shared, share = [], sharing.share_ordered
+    monkeypatch.setattr(sharing, "share_ordered", lambda *x, **y: shared.append(share(*x, **y)) or shared[-1])
+    rng = np.random.default_rng(heads)
+    masks = [Mask.from_blocks(rng.random((30, columns)) < 0.25, block=100) for columns in (25, 8)]
+    visible = np.hstack([mask.to_dense() for mask in masks])
+    (q, k, v, dout, dlse), _ = draw([], visible.shape, heads, DIMS[kernel][wide])
+    first, *others = (
+        run_stages(q, k, v, dout, dlse.float(), masks, wide=wide, spare_sms=spare, deterministic=True)
+        for spare in (0, 8, 125)
+    )
+    assert {bool(own.lists) for own in shared} == {True}
+    oracle.check(first, q, k, v, visible, dout, dlse)
     assert not [name for results in others for name, x in results.items() if not torch.equal(x, first[name])]
 
 

@@ -135,7 +135,7 @@ def steps_of(item, runs):
 @pytest.mark.parametrize("seed", range(40))
 def test_an_ordered_item_waits_for_the_last_earlier_one_at_each_tile(seed):
     stage = work_of(strategies.random_mask(np.random.default_rng(seed), 90, square=seed % 2)[0], True, (4, 8))
-    items, runs = work.in_turns(stage)
+    items, runs = work.in_turns(stage, 1, 0, 132)
     last, by_tile = {}, stage.items[stage.items[:, work.TILE].argsort()]
     assert sorted(items[:, work.TILE]) == list(range(len(by_tile)))
     for plain, item in zip(by_tile[items[:, work.TILE]], items, strict=True):
@@ -143,6 +143,40 @@ def test_an_ordered_item_waits_for_the_last_earlier_one_at_each_tile(seed):
         wanted = [(tile, last.get(tile, -1), pattern) for tile, _, pattern in steps_of(plain, stage.runs)]
         assert steps_of(item, runs) == wanted
         last |= {tile: item[work.TILE] for tile, *_ in wanted}
+
+
+@native
+@pytest.mark.parametrize("seed", range(40))
+def test_each_list_has_every_step_once_and_waits_only_for_earlier_items(seed):
+    rng = np.random.default_rng(seed)
+    stage = work_of(strategies.random_mask(rng, 90, square=seed % 2)[0], True, (4, 8))
+    heads, lists, sms = (int(rng.integers(1, most)) for most in (5, 4, 20))
+    items, runs = work.in_turns(stage, heads, lists, sms)
+    by_tile = stage.items[stage.items[:, work.TILE].argsort()]
+    assert sorted(items[:, work.TILE]) == list(range(len(by_tile)))
+    for steps in runs.reshape(lists, heads * items[:, work.STEPS].sum(), 4):
+        last = {}
+        for plain, item in zip(by_tile[items[:, work.TILE]], items, strict=True):
+            same = [work.START, work.ROWS, work.STEPS]
+            assert plain[same].tolist() == item[same].tolist()
+            wanted = [
+                [last.get((tile, head), -1), tile, head, pattern]
+                for tile, _, pattern in steps_of(plain, stage.runs)
+                for head in range(heads)
+            ]
+            assert sorted(steps[item[work.FIRST_RUN] : item[work.STOP_RUN]].tolist()) == sorted(wanted)
+            last |= {(tile, head): item[work.TILE] for _, tile, head, _ in wanted}
+
+
+@native
+def test_only_scattered_masks_of_bounded_size_get_lists():
+    def lists(mask):
+        return sharing.share_ordered(work_of(mask, backward=True), 32, 8, 132, wide=False).lists
+
+    table = np.random.default_rng(0).random((256, 256)) < 0.1
+    assert lists(Mask.from_blocks(table, block=128)) > 0
+    assert lists(Mask.from_blocks(table, block=2048)) == 0
+    assert lists(Mask.documents([9000, 20000], window=1000)) == lists(Mask.tree([900] * 5, [-1, 0, 0, 1, 1])) == 0
 
 
 @native
@@ -277,11 +311,9 @@ def test_stages_resume_in_order_and_finish_each_tile_once(seed):
 def test_a_key_heads_queries_divide_evenly_among_its_jobs(seed):
     stage = work_of(strategies.random_mask(np.random.default_rng(seed), 900, square=False)[0], backward=True)
     for heads, k_heads in [(1, 1), (6, 2), (7, 1), (64, 8)]:
-        splits, *_, section = [sharing.share_backward, sharing.share_ordered][seed // 10](
-            stage, heads, k_heads, 132, wide=seed % 2
-        )
-        assert heads // k_heads % splits == 0
-        assert 1 <= section <= k_heads * splits
+        shared = [sharing.share_backward, sharing.share_ordered][seed // 10](stage, heads, k_heads, 132, wide=seed % 2)
+        assert heads // k_heads % shared.splits == 0
+        assert 1 <= shared.section <= k_heads * shared.splits
 
 
 @native

@@ -46,20 +46,19 @@ class Program:
         self.stages = []
         joints: Tensor | None
         for index, stage in enumerate(work):
-            items, own_runs, joints, *tables = views[9 * index : 9 * index + 9]
+            items, joints, *tables = views[8 * index : 8 * index + 8]
             patterns = items.new_empty(len(stage.member_offsets) - 1, PATTERN_WORDS)
             core().expand_patterns(*tables, patterns, tile[backward], backward)
-            runs = own_runs if own_runs.numel() else tables[0]
             joints = joints if joints.numel() else None
-            self.stages.append(Stage((items, runs, tables[1], patterns), joints, holes[1 + index], stage))
+            self.stages.append(Stage((items, tables[0], tables[1], patterns), joints, holes[1 + index], stage))
 
         held = table, *holes, *(stage.tables[3] for stage in self.stages)
         self._resident = Resident([tensor for tensor in held if tensor is not None], device)
         self._counters = {self._resident.lend(): counter}
 
-    def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
-        """The items to run; and their runs if those are not the work's own, and their joints, or else nothing."""
-        raise NotImplementedError
+    def _arrange(self, work: Work) -> tuple[Table, Table]:
+        """The items to run, and their joints if they have any."""
+        return work.items, _NONE
 
     def lend(self) -> Tensor:
         """Makes the tables safe to read from the current stream, and returns a job counter for each stage there.
@@ -91,12 +90,12 @@ class ForwardProgram(Program):
             self.places = self.query_tiles
         self.sharing = [sharing.share_forward(stage.work, shape, self.packs, k_heads) for stage in self.stages]
 
-    def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
+    def _arrange(self, work: Work) -> tuple[Table, Table]:
         if not (self._alone and (cut := pieces.cut_forward(work, self.packs, self._sms))):
-            return work.items, _NONE, _NONE
+            return work.items, _NONE
         items, joints = cut
         self.places = int(joints[-1, -1])
-        return items, _NONE, joints
+        return items, joints
 
 
 class Jobs(NamedTuple):
@@ -114,9 +113,6 @@ class BackwardProgram(Program):
         self._jobs: dict[tuple[int, int, int, bool], Jobs] = {}
         super().__init__(stages, device, (BACKWARD_QUERIES, shape.keys), backward=True)
 
-    def _arrange(self, work: Work) -> tuple[Table, Table, Table]:
-        return (*in_turns(work), _NONE) if self._ordered else (work.items, _NONE, _NONE)
-
     def jobs(self, stage: int, heads: int, k_heads: int, wide: bool = False) -> Jobs:
         """Ready for the current stream."""
         key = stage, heads, k_heads, wide
@@ -130,12 +126,16 @@ class BackwardProgram(Program):
         tables, _, _, work = stage
         share = sharing.share_ordered if self._ordered else sharing.share_backward
         shared, group, device = share(work, heads, k_heads, self._sms, wide=wide), heads // k_heads, tables[0].device
-        if wide or self._ordered or not (cut := pieces.cut_backward(work, group, k_heads, shared.splits, self._sms)):
-            return Jobs(tables, shared, range(int(work.outer_edges[-1]) if shared.splits > 1 and not wide else 0))
+        summed = range(int(work.outer_edges[-1]) if shared.splits > 1 and not wide else 0)
+        if self._ordered:
+            items, runs = in_turns(work, group // shared.splits, shared.lists, self._sms)
+        elif not wide and (cut := pieces.cut_backward(work, group, k_heads, shared.splits, self._sms)):
+            (items, runs, summed), shared = cut, shared._replace(splits=1, section=k_heads)
+        else:
+            return Jobs(tables, shared, summed)
         refuse_capture(device)
-        table, own = _upload_together([cut.items, cut.runs], device)
-        shared = shared._replace(splits=1, section=k_heads)
-        return Jobs((*own, *tables[2:]), shared, cut.summed, Resident([table], device))
+        table, own = _upload_together([items, runs], device)
+        return Jobs((*own, *tables[2:]), shared, summed, Resident([table], device))
 
 
 def program(kind: Callable[..., P], stages: Stages, q: Tensor, *settings: object) -> tuple[P, Tensor]:

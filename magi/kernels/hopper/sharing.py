@@ -26,6 +26,12 @@ SPLIT_COST, HEAD_COST, MOST_HEADS, MOST_IN_STEP = 0.02, 0.01, 4, 8
 WIDE_SECTION = 8
 # The heads that an ordered schedule keeps going at once, where jobs differ in length.
 ORDERED_HEADS = 16
+# Items are scattered if they have this many gaps between their runs, in the mean.
+SCATTERED_GAPS = 3
+# A launch falls into a rhythm after this many units and waves of jobs, so later units can reuse the last list of steps.
+SETTLING_UNITS, SETTLING_WAVES = 4, 8
+# The most steps in all lists together, at 16 bytes each.
+MOST_LISTED = 1 << 23
 
 
 class ForwardSharing(NamedTuple):
@@ -42,6 +48,7 @@ class BackwardSharing(NamedTuple):
     in_waves: bool
     by_tile: bool  # Whether a job takes a tile in all its heads before the next.
     section: int
+    lists: int = 0  # If not 0, jobs walk no runs, but take their steps from one of this many lists.
 
 
 def pack_size(stages: Stages, shape: Shape, group: int, quantized: bool) -> int:
@@ -106,13 +113,25 @@ def share_ordered(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool)
     """For deterministic backward, where jobs add to a tile of dq in the order in which they start.
 
     Jobs that start at the same tile wait in a line. More units at once make shorter lines, and taking a tile in all
-    heads makes a place in the line a smaller part of a job.
+    heads makes a place in the line a smaller part of a job. Scattered jobs keep overtaking each other in any plain
+    walk, so their steps are listed one by one.
     """
     plain = share_backward(work, heads, k_heads, sms, wide=wide)
+    if _scattered(work):
+        units = k_heads * plain.splits
+        lists = min(units, max(SETTLING_UNITS, -(-SETTLING_WAVES * sms // len(work.items))))
+        if int(work.items[:, STEPS].sum()) * (heads // units) * lists <= MOST_LISTED:
+            return BackwardSharing(plain.splits, False, False, 1, lists)
     if not work.aligned:
         return plain
     section = 2 if plain.section == 1 else max(2 * plain.section, ORDERED_HEADS * k_heads // heads)
     return plain._replace(in_waves=False, by_tile=True, section=even_section(k_heads * plain.splits, section))
+
+
+def _scattered(work: Work) -> bool:
+    outer, first, stop, _ = work.runs.reshape(-1, 4).T
+    gaps = np.count_nonzero((outer[1:] == outer[:-1]) & (first[1:] > stop[:-1]))
+    return bool(gaps > SCATTERED_GAPS * len(work.items))
 
 
 def even_section(units: int, wanted: int) -> int:

@@ -51,10 +51,10 @@ def stage_work(stages: Stages, tile: tuple[int, int], backward: bool) -> tuple[A
     return queries, keys, work if backward or len(work) == 1 else _chained(work, queries.tiles)
 
 
-def in_turns(work: Work) -> tuple[Table, Table]:
-    """The items and runs of an ordered schedule: see Turns in csrc/attention/scheduler.h."""
-    # Copies, as the bindings take no read-only array.
-    items, runs = map(_table, core().order_turns(work.items.copy(), work.runs.copy()))
+def in_turns(work: Work, heads: int, lists: int, sms: int) -> tuple[Table, Table]:
+    """The items and runs of an ordered schedule for jobs of that many heads: see csrc/attention/turns.h."""
+    tables = work.items.copy(), work.runs.copy()  # The bindings take no read-only array.
+    items, runs = map(_table, core().order_turns(*tables, len(work.inner_edges) - 1, heads, lists, sms))
     return items.reshape(-1, COLUMNS), runs
 
 
