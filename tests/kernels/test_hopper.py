@@ -72,10 +72,9 @@ def test_ordered_adds_repeat_when_blocks_take_many_jobs(kernel, splits, walk, mo
 
 
 @each_kernel
-@pytest.mark.parametrize(("heads", "wide"), [((12, 6), False), ((6, 1), False), ((5, 5), True)])
-def test_scattered_blocks_repeat_their_bits(kernel, heads, wide, monkeypatch):
-    shared, share = [], sharing.share_ordered
-    monkeypatch.setattr(sharing, "share_ordered", lambda *x, **y: shared.append(share(*x, **y)) or shared[-1])
+@pytest.mark.parametrize(("heads", "splits", "wide"), [((12, 4), 1, False), ((6, 1), 3, False), ((5, 5), 1, True)])
+def test_listed_steps_of_scattered_blocks_repeat_their_bits(kernel, heads, splits, wide, monkeypatch):
+    monkeypatch.setattr(sharing, "share_ordered", lambda *_, **__: sharing.BackwardSharing(splits, False, False, 1, 2))
     rng = np.random.default_rng(heads)
     masks = [Mask.from_blocks(rng.random((30, columns)) < 0.25, block=100) for columns in (25, 8)]
     visible = np.hstack([mask.to_dense() for mask in masks])
@@ -84,9 +83,18 @@ def test_scattered_blocks_repeat_their_bits(kernel, heads, wide, monkeypatch):
         run_stages(q, k, v, dout, dlse.float(), masks, wide=wide, spare_sms=spare, deterministic=True)
         for spare in (0, 8, 125)
     )
-    assert {bool(own.lists) for own in shared} == {True}
     oracle.check(first, q, k, v, visible, dout, dlse)
     assert not [name for results in others for name, x in results.items() if not torch.equal(x, first[name])]
+
+
+def test_a_scattered_mask_is_listed_unasked_and_only_rounds_differently(monkeypatch):
+    shared, share = [], sharing.share_ordered
+    monkeypatch.setattr(sharing, "share_ordered", lambda *x, **y: shared.append(share(*x, **y)) or shared[-1])
+    mask = Mask.from_blocks(np.random.default_rng(0).random((64, 64)) < 0.25, block=128)
+    (q, k, v, dout, dlse), _ = draw([], mask.shape, (32, 8), (128, 128))
+    plain, listed = (run_stages(q, k, v, dout, dlse.float(), [mask], deterministic=x) for x in (False, True))
+    torch.testing.assert_close(listed, plain)
+    assert [own.lists > 0 for own in shared] == [True]
 
 
 @each_kernel

@@ -1,3 +1,4 @@
+import heapq
 import tracemalloc
 
 import numpy as np
@@ -169,13 +170,32 @@ def test_each_list_has_every_step_once_and_waits_only_for_earlier_items(seed):
 
 
 @native
-def test_only_scattered_masks_of_bounded_size_get_lists():
+def test_listed_jobs_seldom_wait_and_mostly_follow_each_other_closely():
+    stage = work_of(Mask.from_blocks(np.random.default_rng(0).random((256, 256)) < 0.1, block=128), backward=True)
+    items, runs = work.in_turns(stage, 4, 3, 132)
+    free_at, waited, gaps = [0.0] * 132, 0.0, []
+    for steps in runs.reshape(3, -1, 4).tolist():
+        last = {}
+        for first, stop in items[:, [work.FIRST_RUN, work.STOP_RUN]]:
+            now = heapq.heappop(free_at) + sharing.JOB_COST
+            for _, tile, head, _ in steps[first:stop]:
+                gaps.append(now - last.get((tile, head), -np.inf))
+                wait = max(0, sharing.TURN_COST - gaps[-1])
+                last[tile, head], now, waited = now + wait, now + wait + 1, waited + wait
+            heapq.heappush(free_at, now)
+    assert waited < 0.1 * len(gaps) and np.mean(np.array(gaps) < 6) > 0.7
+
+
+@native
+def test_only_scattered_masks_that_gain_by_them_get_lists():
     def lists(mask):
         return sharing.share_ordered(work_of(mask, backward=True), 32, 8, 132, wide=False).lists
 
     table = np.random.default_rng(0).random((256, 256)) < 0.1
     assert lists(Mask.from_blocks(table, block=128)) > 0
     assert lists(Mask.from_blocks(table, block=2048)) == 0
+    table[0] = table[:, 0] = True
+    assert lists(Mask.from_blocks(table, block=128)) == 0
     assert lists(Mask.documents([9000, 20000], window=1000)) == lists(Mask.tree([900] * 5, [-1, 0, 0, 1, 1])) == 0
 
 

@@ -28,9 +28,14 @@ WIDE_SECTION = 8
 ORDERED_HEADS = 16
 # Items are scattered if they have this many gaps between their runs, in the mean.
 SCATTERED_GAPS = 3
+# Listed jobs end with the longest. As shares of a multiprocessor's work: the length above which that job's heads are
+# split, and above which a plain walk ends sooner.
+SHORT_TAIL, LONGEST_TAIL = 0.25, 0.4
+# In backward steps: passing on the turn at a tile.
+TURN_COST = 1.5
 # A launch falls into a rhythm after this many units and waves of jobs, so later units can reuse the last list of steps.
 SETTLING_UNITS, SETTLING_WAVES = 4, 8
-# The most steps in all lists together, at 16 bytes each.
+# The most steps in the lists of a stage, at 16 bytes each.
 MOST_LISTED = 1 << 23
 
 
@@ -113,25 +118,31 @@ def share_ordered(work: Work, heads: int, k_heads: int, sms: int, *, wide: bool)
     """For deterministic backward, where jobs add to a tile of dq in the order in which they start.
 
     Jobs that start at the same tile wait in a line. More units at once make shorter lines, and taking a tile in all
-    heads makes a place in the line a smaller part of a job. Scattered jobs keep overtaking each other in any plain
-    walk, so their steps are listed one by one.
+    heads makes a place in the line a smaller part of a job.
     """
+    if listed := _share_listed(work, heads, k_heads, sms):
+        return listed
     plain = share_backward(work, heads, k_heads, sms, wide=wide)
-    if _scattered(work):
-        units = k_heads * plain.splits
-        lists = min(units, max(SETTLING_UNITS, -(-SETTLING_WAVES * sms // len(work.items))))
-        if int(work.items[:, STEPS].sum()) * (heads // units) * lists <= MOST_LISTED:
-            return BackwardSharing(plain.splits, False, False, 1, lists)
     if not work.aligned:
         return plain
     section = 2 if plain.section == 1 else max(2 * plain.section, ORDERED_HEADS * k_heads // heads)
     return plain._replace(in_waves=False, by_tile=True, section=even_section(k_heads * plain.splits, section))
 
 
-def _scattered(work: Work) -> bool:
+def _share_listed(work: Work, heads: int, k_heads: int, sms: int) -> BackwardSharing | None:
+    """Scattered jobs keep overtaking each other in any plain walk, so their steps are listed, where that pays."""
     outer, first, stop, _ = work.runs.reshape(-1, 4).T
-    gaps = np.count_nonzero((outer[1:] == outer[:-1]) & (first[1:] > stop[:-1]))
-    return bool(gaps > SCATTERED_GAPS * len(work.items))
+    if np.count_nonzero((outer[1:] == outer[:-1]) & (first[1:] > stop[:-1])) <= SCATTERED_GAPS * len(work.items):
+        return None
+    group, total = heads // k_heads, int(work.items[:, STEPS].sum())
+    tail = int(work.items[:, STEPS].max()) * sms / (total * heads)
+    own = max(n for n in range(1, MOST_HEADS + 1) if group % n == 0 and (n == 1 or n * tail <= SHORT_TAIL))
+    lists = min(heads // own, max(SETTLING_UNITS, -(-SETTLING_WAVES * sms // len(work.items))))
+    # Units run one after another, so each must outlast the line at its busiest tile.
+    line = (np.bincount(first, minlength=stop.max() + 1) - np.bincount(stop)).cumsum().max() * TURN_COST
+    if tail > LONGEST_TAIL or line > total * own / min(sms, len(work.items)) or total * own * lists > MOST_LISTED:
+        return None
+    return BackwardSharing(group // own, False, False, 1, lists)
 
 
 def even_section(units: int, wanted: int) -> int:
