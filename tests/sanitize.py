@@ -1,7 +1,8 @@
 """Runs the attention kernels' tests under compute-sanitizer. It is also the pytest plugin that those runs load.
 
 Under the sanitizer a process's GPU memory grows from test to test, by gigabytes for some. So a run stops while there
-is still room, and a new process takes over.
+is still room, and a new process takes over. The tool puts its errors in the exit status only if the program has
+succeeded, so a run that hands over exits with 0, and says in a file how it ended.
 """
 
 import argparse
@@ -25,15 +26,14 @@ SUITES = {
     ),
 }
 LEAST_FREE_BYTES = 32 << 30
-UNFINISHED = 75  # An exit status that neither pytest nor the sanitizer uses.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--passed", type=Path, help="the list of the tests that have passed in earlier processes")
+    parser.addoption("--progress", type=Path, help="a folder with the tests that have passed, and how the run ended")
 
 
 def pytest_collection_modifyitems(config, items):
-    passed = set(config.getoption("passed").read_text().splitlines())
+    passed = set((config.getoption("progress") / "passed").read_text().splitlines())
     items[:] = [item for item in items if item.nodeid not in passed]
 
 
@@ -43,25 +43,34 @@ def pytest_runtest_makereport(item, call):
     if report.skipped:
         pytest.exit(f"{item.nodeid} was skipped, so nothing was checked: {report.longrepr[2]}", 1)
     if call.when == "call" and report.passed:
-        with item.config.getoption("passed").open("a") as file:
+        with (item.config.getoption("progress") / "passed").open("a") as file:
             print(item.nodeid, file=file)
-        if item is not item.session.items[-1] and torch.cuda.mem_get_info()[0] < LEAST_FREE_BYTES:
-            pytest.exit("GPU memory runs low", UNFINISHED)
+    elif call.when == "teardown" and report.passed and not item.session.testsfailed:
+        end = item.config.getoption("progress") / "end"
+        if item is item.session.items[-1]:
+            end.write_text("done")
+        elif torch.cuda.mem_get_info()[0] < LEAST_FREE_BYTES:
+            end.write_text("hand over")
+            pytest.exit("GPU memory runs low", 0)
     return report
 
 
 def run(tool, tests, kernels):
-    """The exit status, and how many tests have passed."""
+    """Whether every test has passed with no report from the tool, and how many have passed."""
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", "--error-exitcode", "9"]
     command += [word for kernel in kernels for word in ("--kernel-name", kernel)]
     # Torch's large blocks would hide a stray access.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    with tempfile.NamedTemporaryFile("r") as passed:
-        command += [sys.executable, "-m", "pytest", "-p", "tests.sanitize", f"--passed={passed.name}"]
+    with tempfile.TemporaryDirectory() as progress:
+        passed, end = Path(progress, "passed"), Path(progress, "end")
+        passed.touch()
+        command += [sys.executable, "-m", "pytest", "-p", "tests.sanitize", f"--progress={progress}"]
         command += ["-qx", "-m", "gpu", *tests]
-        while (status := subprocess.run(command, env=environment, check=False).returncode) == UNFINISHED:
-            pass
-        return status, len(passed.readlines())
+        while True:
+            end.write_text("cut short")
+            status = subprocess.run(command, env=environment, check=False).returncode
+            if status or end.read_text() != "hand over":
+                return status == 0 and end.read_text() == "done", len(passed.read_text().splitlines())
 
 
 def main():
@@ -72,9 +81,9 @@ def main():
     if not shutil.which("compute-sanitizer"):
         parser.error("compute-sanitizer is not on the path; it comes with the CUDA toolkit")
     results = {(tool, suite): run(tool, *SUITES[suite]) for suite in options.suites for tool in options.tools}
-    for (tool, suite), (status, count) in results.items():
-        print(f"{tool}, {suite}: {f'failed with status {status} after' if status else 'clean in'} {count} tests")
-    return int(any(status for status, _ in results.values()))
+    for (tool, suite), (clean, count) in results.items():
+        print(f"{tool}, {suite}: {'clean in' if clean else 'failed after'} {count} tests")
+    return int(not all(clean for clean, _ in results.values()))
 
 
 if __name__ == "__main__":
