@@ -19,7 +19,10 @@ import torch
 TOOLS = ("memcheck", "synccheck")
 # Tests, and the kernels to check in them. With torch's own kernels too, synccheck stalls for minutes.
 SUITES = {
-    "hopper": (["tests/kernels/test_hopper.py", "tests/test_quantize.py", "-k", "hopper"], ["kns=magi"]),
+    "hopper": (
+        ["tests/kernels/test_hopper.py", "tests/kernels/test_hopper_softcap.py", "tests/test_quantize.py", "-khopper"],
+        ["kns=magi"],
+    ),
     "triton": (
         ["tests/kernels/test_triton.py"],
         [f"kne={name}" for name in ("attend", "finish", "query_gradients", "key_gradients", "expand_patterns")],

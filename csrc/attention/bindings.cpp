@@ -16,6 +16,7 @@ namespace {
 
 // A softcap of 0 is none.
 Scales scales(double scale, double softcap) {
+  softcap = std::min(softcap, kLargestCap);
   return {float(softcap ? scale / softcap : 0), float((softcap ? softcap : scale) * std::numbers::log2e)};
 }
 
@@ -43,6 +44,7 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
   const int heads = q.size(1), key_heads = k.size(1), group = heads / key_heads, packs = (group + pack - 1) / pack;
   const int tokens = kForwardQueries / pack;
   const auto box_rows = [&](int dim) { return key_rows(key_dim) / (dim / kBoxColumns % 2 ? cluster : 1); };
+  const Kind kind{rows(out).type, key_dim, softcap > 0};
   const Scales factors = scales(scale, softcap);
   const float slack = kSlack / factors.log2;
   const bool bytes = key_scales.has_value();
@@ -59,10 +61,11 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
       .cluster = cluster,
       .scales = factors,
       .slack = {slack, max_logits.has_value() ? 0 : slack},
-      .quantization = {data<float>(key_scales), holds_integers(k), rows(out).type},
+      .quantization = {data<float>(key_scales), holds_integers(k), kind.type},
+      .quintic = kind.capped ? fit_quintic(scale, softcap, kind.type == kFp16, max_logits.has_value()) : Quintic{},
   };
   const auto launch = bytes ? launch_8bit_forward : launch_16bit_forward;
-  launch(arguments, place.launch({rows(out).type, key_dim, softcap > 0}, spare_sms, late_stream));
+  launch(arguments, place.launch(kind, spare_sms, late_stream));
   if (!joints.has_value()) return;
   launch_join(data<Joint>(joints), joints.value().numel() / (sizeof(Joint) / sizeof(int)), arguments.packing,
               arguments.results, rows(out), key_dim, place.stream);

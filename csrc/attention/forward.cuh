@@ -44,15 +44,25 @@ struct Sight {
 template <typename V>
 struct Attender {
   using Shared = magi::Shared<V>;
-  static constexpr bool kLean = V::kQuantized;  // Whether the first warpgroup gives up all the registers that it can.
+  // Whether the first warpgroup gives up all the registers that it can.
+  static constexpr bool kLean = V::kQuantized || V::kQuintic;
 
   const ForwardArguments& arguments;
   Shared& shared;
   unsigned warp;
-  int releases;  // Whether this warp frees slots, in the block whose rank is its own number.
+  int releases;  // See releases_of.
   int steps;     // Of this job, the current one included.
 
+  // Whether a warp frees slots, in the block whose rank is its number in its warpgroup. A quintic's step is slowed by
+  // any branch, so there one lane gets the address of that block's barriers instead, and the others 0.
+  MAGI_DEVICE static int releases_of(unsigned warp, int cluster, Shared& shared) {
+    int own = warp % 4 < cluster;
+    if (V::kQuintic) own = lane() == 0 && own ? address_in(warp % 2 * (cluster > 1), shared.free) : 0;
+    return __shfl_xor_sync(kAllLanes, own, 1);
+  }
+
   MAGI_DEVICE void release(int slot) const {
+    if (V::kQuintic) return arrive_if(releases, releases + slot * int(sizeof(Barrier)));
     if (releases && elect()) shared.free[slot].arrive_in(warp % 4);
   }
 
@@ -131,7 +141,7 @@ __global__ __launch_bounds__(kThreads, 1) void forward(const __grid_constant__ F
     }
   } else {
     take_registers<Consumer::kLean ? 240 : 232>();
-    Consumer{{arguments, shared, warp - 4, __shfl_xor_sync(kAllLanes, warp % 4 < arguments.cluster, 1)}}.run();
+    Consumer{{arguments, shared, warp - 4, Consumer::releases_of(warp, arguments.cluster, shared)}}.run();
     wait_for_store_reads();
     if (paired) cluster_sync();  // The partner's arrivals must find this block still here.
   }

@@ -10,7 +10,7 @@ namespace {
 template <typename OwnScore, int kDim>
 struct Bytes {
   using Score = OwnScore;  // Of INT8 products an int, of E4M3 ones a float.
-  static constexpr bool kQuantized = true;
+  static constexpr bool kQuantized = true, kQuintic = false;
   static constexpr int kKeyDim = kDim, kValueDim = kDim, kKeys = kQuantizedKeys;
 };
 

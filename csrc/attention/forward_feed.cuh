@@ -12,6 +12,13 @@ constexpr int kJobsAhead = 8;  // More than these can be ahead of their consumer
 // the longest jobs would no longer go to the first blocks that are free.
 constexpr int kNotice = 2;
 
+// The columns of Q that stay in the consumers' registers. If they are all, the next job's load while this one runs.
+template <typename V>
+constexpr int kHeld = V::kQuintic         ? 64
+                      : V::kKeyDim == 256 ? 16
+                      : V::kKeyDim == 192 ? 96
+                                          : V::kKeyDim;
+
 // What a consumer warp needs to write a job's result.
 struct alignas(16) Share {
   Band band;
@@ -58,6 +65,7 @@ struct Shared {
   int next_jobs[kJobsAhead];
   Barrier q_full, q_free, full[kSlots], free[kSlots], next_job_full[kJobsAhead];
   Barrier listed, ending;  // Phase n: task n is written; its keys are nearly all loaded.
+  float unread;            // See store_after.
 
   MAGI_DEVICE void init(int cluster) {
     q_full.init(1), q_free.init(kConsumerWarps), listed.init(1), ending.init(1);
@@ -121,7 +129,7 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
 
     // Reading the share back spares this warp's few registers.
     const bool loads = lane() == warp && share.band.row == 0;
-    if (V::kKeyDim > 128 && loads) prefetch_tile(shared.q, arguments.q, share.band.span);
+    if (kHeld<V> < V::kKeyDim && loads) prefetch_tile(shared.q, arguments.q, share.band.span);
     shared.q_free.wait(~count & 1);
     if (lane() == 0) shared.q_full.arrive_expecting(sizeof(shared.q));
     __syncwarp();

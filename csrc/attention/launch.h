@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "attention/quintic.h"
 #include "attention/schedule.h"
 #include "common/driver.h"
 
@@ -71,6 +72,7 @@ struct ForwardArguments {
   Scales scales;
   Slack slack;
   Quantization quantization;
+  Quintic quintic;
 };
 
 // A query tile's lse, in base 2, and rowsum(dout * out) - dlse. Row 16 * i + 8 * (j / 2) + 2 * lane + j % 2 is

@@ -19,7 +19,30 @@ struct Merge {
   }
 };
 
-// A row's weights are 2^(score * scale - shift).
+// The largest of a thread's scores in each of its rows.
+template <int kCount>
+MAGI_DEVICE float2 largest(const float (&scores)[kCount]) {
+  float top[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], scores[i]);
+  return {top[0], top[1]};
+}
+
+// Raises `high`, which is not negative, to those, at half the cost: such floats order as integers do, and the integer
+// maximum takes three operands.
+template <int kCount>
+MAGI_DEVICE void raise(float (&high)[2], const float (&scores)[kCount]) {
+  int top[2][2] = {{__float_as_int(high[0])}, {__float_as_int(high[1])}};
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    int& most = top[row_of(i)][i / 4 % 2];
+    most = __vimax3_s32(most, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+  }
+#pragma unroll
+  for (int row = 0; row < 2; ++row) high[row] = __int_as_float(max(top[row][0], top[row][1]));
+}
+
+// A row's weights are 2^(logit - shift), with logits in base 2.
 struct Totals {
   float shift[2] = {0, 0};
   float sum[2] = {0, 0};  // Of this thread's columns only.
@@ -34,44 +57,36 @@ struct Totals {
   }
 };
 
-// The shift follows the row's maximum only once that has outgrown it by kSlack: the floating-point weights lose nothing
+// The shift follows the row's maximum only once that has outgrown it by a slack: floating-point weights lose nothing
 // by it, and most steps then need no rescaling. Each row decides alone, so its bits do not depend on its neighbours.
 struct Softmax : Totals {
   float limit[2] = {-INFINITY, -INFINITY};  // A score above this moves the shift.
   float high[2] = {0, 0};                   // The largest score in this thread's columns, or 0.
 
-  // Whether all the warp's scores are within their limits. Floats that are not negative order as integers do,
-  // and the integer maximum takes three operands. A negative limit merely says no.
+  // Whether all the warp's scores are within their limits, by `high`. A negative limit merely says no.
+  MAGI_DEVICE bool fits() const { return __all_sync(kAllLanes, high[0] <= limit[0] && high[1] <= limit[1]); }
+
   template <int kCount>
   MAGI_DEVICE bool fits(const float (&scores)[kCount]) {
-    int top[2][2] = {{__float_as_int(high[0])}, {__float_as_int(high[1])}};
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      int& most = top[row_of(i)][i / 4 % 2];
-      most = __vimax3_s32(most, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) high[row] = __int_as_float(max(top[row][0], top[row][1]));
-    return __all_sync(kAllLanes, high[0] <= limit[0] && high[1] <= limit[1]);
+    raise(high, scores);
+    return fits();
   }
 
-  // Moves the shift of the rows that need it. What they have summed so far must shrink by `factor`.
-  template <int kCount>
-  MAGI_DEVICE void follow(const float (&scores)[kCount], float scale, Slack slack, float (&factor)[2]) {
-    float top[2] = {-INFINITY, -INFINITY};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], scores[i]);
+  // Moves the shift of the rows that need it, by this thread's largest scores. What they have summed so far must shrink
+  // by `factor`. `logit` and `slack` give a score's logit in base 2, and how far it may be outgrown.
+  MAGI_DEVICE void follow(float2 largest, auto logit, auto slack, float (&factor)[2]) {
+    float top[2] = {largest.x, largest.y};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       high[row] = fmaxf(high[row], top[row]);
       top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 1));
       top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 2));
       const bool moves = top[row] > limit[row];
-      const float moved = moves ? top[row] * scale : shift[row];
+      const float moved = moves ? logit(top[row]) : shift[row];
       factor[row] = fast_exp2(fminf(shift[row] - moved, 0));  // A row's first shift may be below 0.
       sum[row] *= factor[row];
       shift[row] = moved;
-      limit[row] = moves ? top[row] + (top[row] < 0 ? slack.below_zero : slack.usual) : limit[row];
+      limit[row] = moves ? top[row] + slack(top[row]) : limit[row];
     }
   }
 

@@ -58,11 +58,16 @@ MAGI_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+MAGI_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // The first half of a softcap: its factor, the cap, is then part of the scale.
 template <int kCount>
 MAGI_DEVICE void cap(float (&scores)[kCount], float scale_over_cap) {
 #pragma unroll
-  for (float& score : scores) asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * scale_over_cap));
+  for (float& score : scores) score = fast_tanh(score * scale_over_cap);
 }
 
 }  // namespace magi
