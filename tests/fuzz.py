@@ -50,6 +50,9 @@ def check(seed, device):
     ]
     given = [x.transpose(-3, -2).contiguous().transpose(-3, -2) if rng.random() < 0.2 else x for x in given]
     more = {"deterministic": pick(False, False, True)}
+    if "softcap" in options and rng.random() < 0.7:
+        # Hopper takes such caps from a polynomial, and the larger scale puts some logits beyond its reach.
+        options |= {"softcap": pick(20.0, 50.0), "scale": pick(1, 4) * dims[0] ** -0.5}
     try:
         results = features.run(mask, given + tensors[4:], options | more, backend)
         features.check(results, tensors, dense, options, device)

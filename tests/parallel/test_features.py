@@ -13,6 +13,7 @@ from tests import features, ranks
 from tests.features import FEATURES, attend_in_checkpoint
 from tests.parallel.cases import KINDS, WAVES, assemble, in_waves, share
 from tests.strategies import random_mask
+from tests.targets import PLANNED, each
 
 SIZES = {"hopper": ((128, 128), torch.bfloat16), "triton": ((40, 24), torch.float16), "torch": ((16, 8), torch.float64)}
 
@@ -155,3 +156,11 @@ def _alibi_on_local_rows(group, device):
 
 def test_a_local_mask_refuses_alibi():
     ranks.run(2, _alibi_on_local_rows)
+
+
+@each(PLANNED, lambda target: target.backend == "hopper")
+def test_stages_under_a_cap_that_models_use(target):
+    """The logits lie on both sides of the reach of Hopper's polynomial."""
+    mask = Mask.documents([2500, 572], causal=True)
+    q, *rest = target.draw(mask.shape)
+    target.check(mask, mask.to_dense(), 4 * q, *rest, softcap=30.0)
