@@ -10,7 +10,7 @@ namespace magi {
 // A step is an `attempt`, or else `follow_reach` and `weigh`. Both ways give a row the same bits wherever an attempt
 // holds for it, so it does not matter to a row which way its neighbours force on the warp.
 struct QuinticSoftmax : Softmax {
-  // If a step's weights in this thread sum to no more, none of its scores is beyond the row's limit or the reach.
+  // If a step's weights in this thread sum to less, none of its scores is beyond the row's limit or the reach.
   float most[2] = {-1, -1};
 
   // The polynomial's coefficients that differ by row.
@@ -61,14 +61,14 @@ struct QuinticSoftmax : Softmax {
         constexpr float kMargin = 0.1f;  // Far more than the polynomial differs from tanh.
         most[row] = fast_exp2(logit(fminf(limit[row], quintic.reach), scales) - shift[row] - kMargin);
         pin(most);  // Or what follows becomes a branch.
-        if (limit[row] < quintic.floor | arguments.max_logits != nullptr) most[row] = -1;
+        if (limit[row] <= quintic.floor | arguments.max_logits != nullptr) most[row] = -1;
       }
     }
 
     bool beyond[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      beyond[row] = top[row] > quintic.reach | (limit[row]<quintic.floor & limit[row]> - INFINITY);
+      beyond[row] = top[row] > quintic.reach | (limit[row] <= quintic.floor & limit[row] > -INFINITY);
     if (__any_sync(kAllLanes, beyond[0] | beyond[1])) {
       constexpr float kSmall = 0x1p-12f;  // So that the higher powers vanish.
 #pragma unroll
@@ -98,7 +98,7 @@ struct QuinticSoftmax : Softmax {
 
  private:
   MAGI_DEVICE bool within(const float (&sums)[2]) const {
-    return __all_sync(kAllLanes, sums[0] <= most[0] & sums[1] <= most[1]);
+    return __all_sync(kAllLanes, sums[0] < most[0] & sums[1] < most[1]);
   }
 
   template <int kBegin, int kEnd>

@@ -12,7 +12,7 @@ namespace magi {
 constexpr double kLargestCap = 1e20;
 
 // With x = `factor` * score, the capped logit in base 2 is x * ((x^2 + `offset`)^2 + `rest`). That serves the scores up
-// to `reach`, in a row that has one of at least `floor`.
+// to `reach`, in a row that has one above `floor`.
 struct Quintic {
   float factor = 0, offset = 0, rest = 0, reach = 0, floor = -INFINITY;
   // How far a row's largest score may outgrow the shift of its softmax. One below `slack_from` gets no slack.
@@ -28,7 +28,8 @@ inline Quintic fit_quintic(double scale, double softcap, bool fp16, bool wants_m
   // Backward takes the real tanh, so a large cap must not let the difference grow with the logits.
   const double reach = std::min(0.5, 32 / softcap);
   // Scores below -reach get too little weight. Beside a logit that leads theirs by this much, in base 2, each lacks
-  // less than 2^-25 of that one's weight, which fp16 would round away too. Under a smaller cap they would lack more.
+  // less than 2^-25 of that one's weight, which a sum in fp32 would round away too. Under a smaller cap they would lack
+  // more.
   constexpr double kLead = 16, kSmallestCap = 20;
   const float floor = softcap < kSmallestCap ? INFINITY : std::atanh(kLead / bound - std::tanh(reach)) / inner;
   // A move of the shift costs a second try, so the slack, as a power of 2, is as much as the type safely holds.

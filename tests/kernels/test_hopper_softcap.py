@@ -54,6 +54,20 @@ def test_gradients_under_a_cap_that_models_use(kernel, dtype, gain):
 
 
 @each_kernel
+@pytest.mark.parametrize(
+    ("cap", "high", "low"), [(1e20, 2.0**22, 0.0), (2.0, 2.0**128, -4.0)], ids=["huge", "overflow"]
+)
+def test_two_keys_far_above_the_rest(kernel, cap, high, low):
+    (q, k, v, *_), _ = draw([], (256, 1024), (2, 1), DIMS[kernel][0])
+    q.zero_()
+    q[..., 0], k[..., 0], k[[0, 700], :, 0] = 4, low / 4, high / 4
+    mask = Mask.full(256, 1024)
+    out = magi.attention(q, k, v, mask, scale=1.0, softcap=cap, backend="hopper")
+    wanted = oracle.reference(q, k, v, mask.to_dense(), scale=1.0, softcap=cap)["out"]
+    torch.testing.assert_close(out.double(), wanted, rtol=2**-7, atol=2**-9)
+
+
+@each_kernel
 def test_a_scale_that_vanishes_beside_the_cap(kernel):
     mask = Mask.causal(300)
     tensors, _ = draw([], mask.shape, (2, 1), DIMS[kernel][0])
