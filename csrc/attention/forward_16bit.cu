@@ -19,7 +19,6 @@ struct Exact : Attender<V> {
   uint32_t q[kHeld / 4], weights[V::kKeys / 4];
   float out[V::kValueDim / 2];
   std::conditional_t<V::kQuintic, QuinticSoftmax, Softmax> softmax;
-  bool calm;  // With a quintic: whether an attempt would have held in the last step.
   Cursor<Base::Shared::kSlots> ring;
 
   MAGI_DEVICE bool begin(unsigned count) {
@@ -65,7 +64,8 @@ struct Exact : Attender<V> {
     return moved;
   }
 
-  // With a quintic: frees the values in any case, and returns whether the step is done.
+  // With a quintic: frees the values in any case, and returns whether the step is done. No warp may skip this, since a
+  // warpgroup must wait for its products at one and the same instruction.
   MAGI_DEVICE bool attempt(const float (&scores)[V::kKeys / 2], int value_slot) {
     bool has_keys;
     const bool holds = softmax.attempt(V::kType, weights, scores, arguments.quintic, [&](float so_far) {
@@ -96,18 +96,17 @@ struct Exact : Attender<V> {
 
     if (kFirst) softmax = {};
     float factor[2];
-    bool moved, tried = false;
+    bool moved;
     if constexpr (V::kQuintic) {
       const auto mask = [&] {
         if (sight.partial(V::kKeys)) hide(scores, sight.fill());
       };
       mask();
-      tried = !kFirst && calm;
-      if (tried && attempt(scores, value_slot)) return;
+      if (!kFirst && attempt(scores, value_slot)) return;
       QuinticSoftmax::Curve curve(arguments.quintic);
       moved = softmax.template follow_reach<kFirst>(scores, curve, factor, arguments, mask);
-      await_keys_and_sums();
-      calm = softmax.weigh(scores, curve, arguments.quintic.offset);
+      if (kFirst) await_keys_and_sums();
+      softmax.weigh(scores, curve, arguments.quintic.offset);
     } else {
       moved = follow<kFirst>(scores, sight, factor);
       await_keys_and_sums();
@@ -115,7 +114,7 @@ struct Exact : Attender<V> {
     }
     pack(V::kType, weights, scores);
     pin(weights), pin(softmax.sum);  // Or they sink below the branches that follow, and no longer overlap.
-    if (!tried) this->release(value_slot);
+    if (kFirst || !V::kQuintic) this->release(value_slot);
     if (!kFirst && moved) {
 #pragma unroll
       for (int i = 0; i < V::kValueDim / 2; ++i) out[i] *= factor[row_of(i)];

@@ -7,11 +7,12 @@
 
 namespace magi {
 
-// A step is an `attempt`, or else `follow_reach` and `weigh`. Both ways give a row the same bits wherever an attempt
-// holds for it, so it does not matter to a row which way its neighbours force on the warp.
+// A step is an `attempt` and, if that fails, `follow_reach` and `weigh`. Both ways give a row the same bits wherever an
+// attempt holds for it, so it does not matter to a row which way its neighbours force on the warp.
 struct QuinticSoftmax : Softmax {
   // If a step's weights in this thread sum to less, none of its scores is beyond the row's limit or the reach.
   float most[2] = {-1, -1};
+  bool calm = false;  // Whether an attempt held in the last step, or would have. If not, the next is given up early.
 
   // The polynomial's coefficients that differ by row.
   struct Curve {
@@ -32,6 +33,7 @@ struct QuinticSoftmax : Softmax {
     float exact[kCount], sums[2];
     exponentiate<0, kEarly>(exact, sums, scores, Curve(quintic), quintic.offset);
     await(sums[0] + sums[1]);
+    if (!calm) return false;
     exponentiate<kEarly, kCount>(exact, sums, scores, Curve(quintic), quintic.offset);
     pack(type, weights, exact);
     pin(weights);
@@ -87,13 +89,13 @@ struct QuinticSoftmax : Softmax {
     return moved;
   }
 
-  // Turns scores into weights. Returns whether an attempt would have held.
+  // Turns scores into weights.
   template <int kCount>
-  MAGI_DEVICE bool weigh(float (&scores)[kCount], const Curve& curve, float offset) {
+  MAGI_DEVICE void weigh(float (&scores)[kCount], const Curve& curve, float offset) {
     float sums[2];
     exponentiate<0, kCount>(scores, sums, scores, curve, offset);
     sum[0] += sums[0], sum[1] += sums[1];
-    return within(sums);
+    calm = within(sums);
   }
 
  private:
