@@ -49,7 +49,7 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, MaybeTensor s
   const float slack = kSlack / factors.log2;
   const bool bytes = key_scales.has_value();
   const ForwardArguments arguments{
-      .q = make_tile_map(rows(q), tokens),
+      .q = make_tile_map(rows(q), std::min(tokens, kQueryBoxRows)),
       .k = map_or(k, q, box_rows(bytes ? kBoxColumns : key_dim)),
       .v = map_or(v, q, bytes ? key_dim / cluster : box_rows(value_dim(key_dim))),
       .out = make_tile_map(rows(out), 16),

@@ -68,7 +68,7 @@ struct Attender {
 
   // Waits for the queries of the block's job number `count`. Returns whether there is one.
   MAGI_DEVICE bool await_job(unsigned count) {
-    shared.q_full.wait(count & 1);
+    shared.q_full[Shared::part_of(warp)].wait(count & 1);
     return steps = uniform(shared.tasks[count % kJobsAhead].steps);
   }
 

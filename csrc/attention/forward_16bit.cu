@@ -25,7 +25,7 @@ struct Exact : Attender<V> {
     const bool found = this->await_job(count);
     read_fragment(q, shared.q, warp * 16, lane());
     __syncwarp();
-    if (kHeld == V::kKeyDim && elect()) shared.q_free.arrive();
+    if (kHeld == V::kKeyDim && elect()) shared.q_free[0].arrive();
     return found;
   }
 
@@ -92,7 +92,7 @@ struct Exact : Attender<V> {
 
     wait_for<1>(scores);
     this->release(key_slot);
-    if (kHeld < V::kKeyDim && steps == 1 && elect()) shared.q_free.arrive();
+    if (kHeld < V::kKeyDim && steps == 1 && elect()) shared.q_free[shared.part_of(warp)].arrive();
 
     if (kFirst) softmax = {};
     float factor[2];

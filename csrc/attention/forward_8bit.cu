@@ -142,7 +142,7 @@ struct Quantized : Attender<V> {
     const Band band = this->share_of(count).band;
     float rotated[V::kKeyDim / 2], reach[2] = {}, offset[2] = {};
     read_rotated(arguments.quantization.type, rotated, shared.q, warp * 16, own_lane);
-    shared.q_free.arrive_as_warp();
+    shared.q_free[0].arrive_as_warp();
 #pragma unroll
     for (int i = 0; i < V::kKeyDim / 2; i += 8) {
       const float4 mean = __ldg(reinterpret_cast<const float4*>(scales_of(band, kKeyMean)) + i / 2 + own_lane % 4);

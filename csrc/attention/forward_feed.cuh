@@ -54,6 +54,8 @@ struct Shared {
   using Keys = Tile<V::kKeys, V::kQuantized ? kBoxColumns : V::kKeyDim>;  // A row of bytes is one box wide.
   using Values = std::conditional_t<V::kQuantized, Tile<V::kValueDim, kBoxColumns>, Tile<V::kKeys, V::kValueDim>>;
   static constexpr int kValueBytes = sizeof(Values) + (V::kQuantized ? 1024 : 0);  // With eight rows of ones.
+  // If Q is read until a job's end, each warpgroup gets its next rows alone, or the first would wait for the second.
+  static constexpr int kParts = kHeld<V> < V::kKeyDim ? 2 : 1;
   static_assert(sizeof(Keys) == kValueBytes || kSlots % 2 == 0, "odd slots have room only for values");
 
   Tile<kForwardQueries, V::kKeyDim> q;
@@ -63,22 +65,42 @@ struct Shared {
   Task tasks[kJobsAhead];
   KeyTile key_tiles[kSlots];
   int next_jobs[kJobsAhead];
-  Barrier q_full, q_free, full[kSlots], free[kSlots], next_job_full[kJobsAhead];
+  Barrier q_full[kParts], q_free[kParts], full[kSlots], free[kSlots], next_job_full[kJobsAhead];
   Barrier listed, ending;  // Phase n: task n is written; its keys are nearly all loaded.
   float unread;            // See store_after.
 
   MAGI_DEVICE void init(int cluster) {
-    q_full.init(1), q_free.init(kConsumerWarps), listed.init(1), ending.init(1);
+    for (int part = 0; part < kParts; ++part) q_full[part].init(1), q_free[part].init(kConsumerWarps / kParts);
+    listed.init(1), ending.init(1);
     for (int slot = 0; slot < kSlots; ++slot) full[slot].init(1), free[slot].init(2 * cluster);
     for (Barrier& barrier : next_job_full) barrier.init(1);
     fence_barrier_init();
   }
+
+  MAGI_DEVICE static int part_of(unsigned warp) { return kParts > 1 ? warp / 4 : 0; }
 
   MAGI_DEVICE Keys& keys(unsigned slot) {
     return *reinterpret_cast<Keys*>(ring + slot * sizeof(Keys) - slot / 2 * (sizeof(Keys) - kValueBytes));
   }
   MAGI_DEVICE Values& values(unsigned slot) { return reinterpret_cast<Values&>(keys(slot)); }
 };
+
+// One warp, whose first lanes have the bands of the consumer warps in the block's job number `count`.
+template <typename V>
+MAGI_DEVICE void load_queries(const ForwardArguments& arguments, Shared<V>& shared, const Band& band, unsigned count) {
+  unsigned warp = lane();
+  asm volatile("" : "+r"(warp));  // Or what is made from it is kept in registers.
+  const bool loads = warp < kConsumerWarps && band.row % kQueryBoxRows == 0;
+  if (kHeld<V> < V::kKeyDim && loads) prefetch_tile(shared.q, arguments.q, band.span, band.row);
+#pragma unroll
+  for (int part = 0; part < shared.kParts; ++part) {
+    shared.q_free[part].wait(~count & 1);
+    if (warp == 0) shared.q_full[part].arrive_expecting(sizeof(shared.q) / shared.kParts);
+    __syncwarp();
+    if (loads && shared.part_of(warp) == part)
+      load_tile(shared.q, arguments.q, band.span, shared.q_full[part], warp * 16, band.row);
+  }
+}
 
 // One warp. The blocks of a pair take neighbouring packs of one key head: the first takes a job and tells its partner.
 template <typename V>
@@ -127,13 +149,7 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
     __syncwarp();
     if (lane() == 0) shared.listed.arrive();
 
-    // Reading the share back spares this warp's few registers.
-    const bool loads = lane() == warp && share.band.row == 0;
-    if (kHeld<V> < V::kKeyDim && loads) prefetch_tile(shared.q, arguments.q, share.band.span);
-    shared.q_free.wait(~count & 1);
-    if (lane() == 0) shared.q_full.arrive_expecting(sizeof(shared.q));
-    __syncwarp();
-    if (loads) load_tile(shared.q, arguments.q, share.band.span, shared.q_full, warp * 16);
+    load_queries(arguments, shared, share.band, count);  // Reading the share back spares this warp's few registers.
     shared.ending.wait(count & 1);
     index = take_job(count + 1);
     if (lane() == 0 && share.flags > 0 && share.flags & kResume)
@@ -143,8 +159,7 @@ MAGI_DEVICE void start_jobs(const ForwardArguments& arguments, Shared<V>& shared
   if (lane() > 0) return;
   shared.tasks[count % kJobsAhead].steps = 0;
   shared.listed.arrive();
-  shared.q_free.wait(~count & 1);
-  shared.q_full.arrive();
+  for (int part = 0; part < shared.kParts; ++part) shared.q_free[part].wait(~count & 1), shared.q_full[part].arrive();
 }
 
 // One thread. In a pair each block loads half of K and V for both.

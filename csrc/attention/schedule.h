@@ -8,6 +8,7 @@
 namespace magi {
 
 constexpr int kForwardQueries = 128, kBackwardQueries = 64;  // Rows of a tile.
+constexpr int kQueryBoxRows = 64;                            // The most that forward loads at once: a warpgroup's.
 constexpr int kConsumers = 256, kConsumerWarps = kConsumers / 32;
 
 // Forward only: an earlier stage left a result for the item's rows; this item gives their final one.

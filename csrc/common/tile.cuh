@@ -23,16 +23,16 @@ struct Span {
   "r"((box) * kBoxColumns), "r"(kRowLimit - span.rows + (row)), "r"(span.head), "r"(span.start + span.rows), \
       "r"(kRowLimit)
 
-// Fills as many of the tile's rows as the map's box has, from `row` on.
+// Fills as many of the tile's rows as the map's box has, from `row` on, with the span's from `first` on.
 template <int kRows, int kColumns>
 MAGI_DEVICE void load_tile(Tile<kRows, kColumns>& tile, const CUtensorMap& map, Span span, Barrier& barrier,
-                           int row = 0) {
+                           int row = 0, int first = 0) {
 #pragma unroll
   for (int box = 0; box < tile.kBoxes; ++box) {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile.boxes[box]) + row * 128),
-        "l"(&map), "r"(shared_address(&barrier)), MAGI_TILE_COORDINATES(span, 0, box)
+        "l"(&map), "r"(shared_address(&barrier)), MAGI_TILE_COORDINATES(span, first, box)
         : "memory");
   }
 }
@@ -60,13 +60,13 @@ MAGI_DEVICE void prefetch_maps(const Maps&... maps) {
   for (const CUtensorMap* map : {&maps...}) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-// Brings a tile into L2.
+// Brings a tile into L2, with the span's rows from `first` on.
 template <int kRows, int kColumns>
-MAGI_DEVICE void prefetch_tile(const Tile<kRows, kColumns>& tile, const CUtensorMap& map, Span span) {
+MAGI_DEVICE void prefetch_tile(const Tile<kRows, kColumns>& tile, const CUtensorMap& map, Span span, int first = 0) {
 #pragma unroll
   for (int box = 0; box < tile.kBoxes; ++box) {
     asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-                 MAGI_TILE_COORDINATES(span, 0, box));
+                 MAGI_TILE_COORDINATES(span, first, box));
   }
 }
 
