@@ -13,8 +13,9 @@ struct Exact : Attender<V> {
   using Base::arguments, Base::shared, Base::warp, Base::steps;
 
   static constexpr int kHeld = magi::kHeld<V>;
-  // Whether the warpgroups issue their products strictly by turns. At dim 64 they would wait for each other's softmax.
-  static constexpr bool kTakesTurns = V::kKeyDim > 64;
+  // Whether the warpgroups issue their products strictly by turns. At dim 64 they would wait for each other's softmax,
+  // yet a quintic's step is a seventh faster with turns.
+  static constexpr bool kTakesTurns = V::kKeyDim > 64 || V::kQuintic;
 
   uint32_t q[kHeld / 4], weights[V::kKeys / 4];
   float out[V::kValueDim / 2];
