@@ -65,8 +65,7 @@ def building(q: Tensor, block: int, args: argparse.Namespace) -> dict[str, float
         picks.check_values(options, (len(q), len(q)))
         return narrowed(stages, options).schedules(tiling, q.device)[0].tables
 
-    tile = block if args.tile64 else tuning.FORWARD_QUERIES
-    tilings = Tiling(tile, tile), Tiling(tuning.BACKWARD_QUERIES, tile, by_key=True)
+    tilings = Tiling(block, block), Tiling(tuning.BACKWARD_QUERIES, block, by_key=True)
     calls: dict[str, timing.Call] = {name: partial(build, tiling) for name, tiling in zip(SIDES, tilings, strict=True)}
     for call in calls.values():
         call()
@@ -82,7 +81,6 @@ def main() -> None:
     add("--heads", nargs=2, type=positive, default=[16, 16], metavar=("Q", "K"), help="query and key heads (16 16)")
     add("--share", type=positive, default=8, help="a list has one in this many blocks (8)")
     add("--by-key-head", action="store_true", help="the heads of a key head share a list")
-    add("--tile64", action="store_true", help="turn on Hopper's kernels for tiles of 64 x 64")
     add("--rounds", type=positive, default=9, help="rounds of about 80 ms for each figure (9)")
     parser.set_defaults(dims=(128, 128), dtype="bfloat16")
     args = parser.parse_args()
@@ -90,8 +88,6 @@ def main() -> None:
         parser.error(f"--tokens is {args.tokens}, but must be a multiple of 128 times --share, {128 * args.share}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and torch sees none")
-    if args.tile64:
-        tuning._USE_TILE64 = True
 
     print(f"{torch.cuda.get_device_name()}, {args.backend}. TFLOP/s of picked pairs, then the tables' microseconds.\n")
     data, columns = kernel_speed.inputs(args.tokens, args), ["forward", "backward", "int8", *SIDES]

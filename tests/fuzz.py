@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from magi.kernels.ampere import library
-from magi.kernels.hopper import tile64, tuning
+from magi.kernels.hopper import tile64
 from tests import features, paged, strategies
 from tests.emulator import Gpu
 
@@ -115,14 +115,13 @@ def check(seed, device, family=None):
     given = [x.transpose(-3, -2).contiguous().transpose(-3, -2) if rng.random() < 0.2 else x for x in given]
     more = {"deterministic": pick(False, False, True) and not gathers and not family}
     if "softcap" in options and rng.random() < 0.7:
-        # Hopper takes such caps from a polynomial, and the larger scale puts some logits beyond its reach.
+        # The caps of real models. The larger scale brings some logits near them.
         options |= {"softcap": pick(20.0, 50.0), "scale": pick(1, 4) * dims[0] ** -0.5}
     try:
         with (
             gpu,
             library.forced(family) if family else contextlib.nullcontext(),
-            mock.patch.object(tuning, "_USE_TILE64", seed % TILE64_SHARE == 0),
-            mock.patch.object(tile64, "_pays"),
+            mock.patch.object(tile64, "_pays", return_value=seed % TILE64_SHARE == 0),
         ):
             results = features.run(mask, given + tensors[4:], options | more, backend)
         features.check(results, tensors, dense, options, device)

@@ -270,7 +270,6 @@ def passes(monkeypatch):
         SERVES=library.SERVES,
         PERSISTENT=True,
         refusal=lambda q, k, v: library.refusal(like, like, like),
-        untried=lambda q, k, v, options: None,
         forward=lambda *x: ran.append(x[-1].deterministic) or torch_backend.forward(*x),
         backward=lambda *x: ran.append(x[-1].deterministic) or torch_backend.backward(*x),
     )

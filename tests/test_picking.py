@@ -79,7 +79,8 @@ def test_a_document_picks_the_same_alone_packed_and_in_any_chunks(device, block,
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_nan_stays_in_its_document(device, poison):
-    case, others = indexer.draw(DOCUMENTS).to(device, torch.float32), [*range(150), *range(187, 258)]
+    """In fp64, since a GPU adds to dk in no fixed order."""
+    case, others = indexer.draw(DOCUMENTS).to(device, torch.float64), [*range(150), *range(187, 258)]
     indices = torch.randint(258, (258, 1, 60), device=device)
 
     def results():

@@ -243,7 +243,6 @@ def test_one_compiled_graph_serves_all_lengths(target):
 @pytest.mark.parametrize("native", [True, False], ids=["cuda", "torch"])
 def test_a_cuda_graph_replays_with_other_lengths_and_no_call_waits(target, native, monkeypatch):
     monkeypatch.setattr("magi.kernels.select.BACKENDS", {target.backend: magi.kernels.select.BACKENDS[target.backend]})
-    monkeypatch.setattr("magi.kernels.ampere.library.TRIED", True)  # The flash-attn call names no back end.
     monkeypatch.setattr("magi.core.serves", lambda device: native)
     tensors, cu = target.draw((600, 600)), torch.tensor([0, 5, 6, 7, 600], dtype=torch.int32, device="cuda")
     torch.cuda.set_sync_debug_mode("error")

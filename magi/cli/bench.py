@@ -18,7 +18,6 @@ from magi.bench.race import Problem
 from magi.bench.workload import Workload
 from magi.cli import bench_ranks, options, output
 from magi.kernels import select
-from magi.kernels.interface import Options
 from magi.planner.settings import checked_settings
 
 _RATES = "node_gbps", "network_gbps", "forward_tflops", "backward_tflops"
@@ -169,11 +168,7 @@ def _beside_peers(
 
 def _resolved(backend: str, sample: list[torch.Tensor]) -> str:
     """The back end that will run, by name, so that the result can say which it was."""
-    q, k, v, _ = sample
     for name in select.BACKENDS if backend == "auto" else [backend]:
-        own = select.BACKENDS[name] if backend == "auto" else None
-        if own and own.refusal(q, k, v) is None and own.untried(q, k, v, Options(1.0)):
-            continue
         if (reason := runners.backend_refusal(name, sample)) is None:
             return name
     raise ValueError(reason)

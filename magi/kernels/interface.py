@@ -158,12 +158,6 @@ class Backend(Protocol):
     def block_refusal(self, q: Tensor, v: Tensor, options: Options) -> str | None:
         """With `indices`: why it cannot serve blocks of that size in this call; or None if it can."""
 
-    def untried(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
-        """The CUDA kernel that this call would reach, if it has not yet passed its tests on a GPU.
-
-        "auto" passes over such a kernel. Naming its back end runs it.
-        """
-
     def forward(self, q: Tensor, v_dim: int, stages: Stages, options: Options) -> Forward: ...
 
     def backward(

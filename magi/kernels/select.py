@@ -33,8 +33,6 @@ def choose(name: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Back
             refusal = cast("RefusingOptions", backend).option_refusal(q, k, v, options)
         if refusal is None and options.block:
             refusal = backend.block_refusal(q, v, options)
-        if refusal is None and name == "auto" and (kernel := backend.untried(q, k, v, options)):
-            refusal = f"its {kernel} has not run on a GPU, and so runs only with backend={candidate!r}"
         if refusal is not None:
             refusals[candidate] = refusal
             continue

@@ -193,10 +193,6 @@ forward, backward, quantized_forward = Forward, Backward, QuantizedForward
 measure, combine, quantize_keys = rounding.measure, rounding.combine, rounding.quantize_keys
 
 
-def untried(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
-    return None
-
-
 def block_refusal(q: Tensor, v: Tensor, options: Options) -> str | None:
     return None
 

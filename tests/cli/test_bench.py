@@ -1,5 +1,4 @@
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +6,6 @@ import torch
 import magi
 from magi.bench import benchmark, runners, timing
 from magi.bench.workload import Workload
-from magi.kernels import select, torch_backend
 from tests.cli import stand_ins
 from tests.cli.command import answer, run
 
@@ -18,14 +16,6 @@ SMALL = "bench --lengths 30,0,50 --heads 4 2 --rounds 1"
 def on_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0.001)
-
-
-@pytest.mark.parametrize(("untried", "wanted"), [("kernel", "torch"), (None, "ampere")])
-def test_auto_passes_over_a_kernel_that_has_not_run_on_a_gpu(on_cpu, monkeypatch, untried, wanted):
-    stand_in = SimpleNamespace(**vars(torch_backend) | {"untried": lambda *call: untried})
-    monkeypatch.setitem(select.BACKENDS, "ampere", stand_in)
-    assert answer(SMALL, "--head-dim", 16)["backend"] == wanted
-    assert answer(SMALL, "--head-dim", 16, "--backend", "ampere")["backend"] == "ampere"
 
 
 def test_rates_follow_from_the_times(on_cpu, monkeypatch):

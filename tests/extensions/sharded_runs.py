@@ -54,9 +54,8 @@ MODELS = {"qwen3_vl": _qwen3_vl, "qwen3_5_text": _qwen3_5_text, "gemma4_text": _
 
 @contextlib.contextmanager
 def _on_wide_kernels():
-    """Lets "auto" take Hopper's kernels for head dims above 256, and fails if it did not."""
-    backward = mock.Mock(wraps=hopper.WideBackward)
-    with mock.patch.multiple(hopper, untried=lambda *_: None, WideBackward=backward):
+    """Fails unless "auto" takes Hopper's kernels for head dims above 256."""
+    with mock.patch.object(hopper, "WideBackward", wraps=hopper.WideBackward) as backward:
         yield
     assert backward.called
 

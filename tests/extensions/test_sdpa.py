@@ -176,7 +176,8 @@ def test_in_torchs_other_modes(active, mode):
         with torch.inference_mode():
             results = {"out": attend(q, k, v)}
     elif mode == "autocast":
-        with torch.autocast(active, torch.float16):
+        # On a GPU, torch itself first casts the inputs to autocast's type.
+        with torch.autocast(active, torch.float16 if active == "cpu" else q.dtype):
             results = oracle.differentiate(lambda *qkv: (attend(*qkv), None), q, k, v, dout)
     elif mode == "compiled":
         compiled = torch.compile(attend, fullgraph=True, backend="aot_eager" if active == "cpu" else "inductor")

@@ -161,11 +161,9 @@ def test_what_it_cannot_serve_is_refused(capability, call, message, monkeypatch)
 
 
 @pytest.mark.parametrize("capability", [*CAPABILITIES.values(), (8, 9)])
-def test_auto_takes_it_before_triton_once_it_has_run_on_a_gpu(capability, monkeypatch):
+def test_auto_takes_it_before_triton(capability, monkeypatch):
     monkeypatch.setattr(triton, "refusal", lambda q, k, v: None)
-    for tried, wanted in (False, triton), (True, ampere):
-        monkeypatch.setattr(library, "TRIED", tried)
-        assert choice(capability, "auto") is wanted
+    assert choice(capability, "auto") is ampere
 
 
 @contextlib.contextmanager

@@ -33,12 +33,3 @@ def test_it_gives_each_set_of_reasons_once():
 
 def test_it_is_silent_on_a_cpu_and_where_torch_is_named_or_not_taken():
     assert not said("auto", is_cuda=False) + said("torch") + said("auto", quantize=None)
-
-
-def test_a_kernel_that_has_not_run_on_a_gpu_runs_only_by_name(monkeypatch):
-    monkeypatch.setattr(hopper, "refusal", lambda q, k, v: None)
-    monkeypatch.setattr(hopper, "untried", lambda q, k, v, options: "kernel for odd dims" if q.dim % 2 else None)
-    even, odd = (SimpleNamespace(dim=dim, is_cuda=True) for dim in (8, 9))
-    calls = [("auto", even), ("auto", odd), ("hopper", odd)]
-    assert [select.choose(name, q, q, q, Options(1.0)) for name, q in calls] == [hopper, triton, hopper]
-    assert "For 'hopper', its kernel for odd dims has not run on a GPU" in said("auto", dim=9)[0]

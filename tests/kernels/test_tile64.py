@@ -31,13 +31,8 @@ class Place(NamedTuple):
     seeds: int
 
 
-@pytest.fixture
-def enabled(monkeypatch):
-    monkeypatch.setattr(tuning, "_USE_TILE64", True)
-
-
 @pytest.fixture(params=["emulated", pytest.param("hopper", marks=pytest.mark.gpu)])
-def place(request, enabled, monkeypatch):
+def place(request, monkeypatch):
     """Gives every call to the kernels for tiles of 64, and fails if the test made none."""
     monkeypatch.setattr(tile64, "_pays", pays := mock.Mock(return_value=True))
     if request.param == "hopper":
@@ -167,7 +162,7 @@ def chosen(stages, heads=(4, 4), dims=(128, 128), options=None):
     ("block", "wanted"),
     [(32, (True, True)), (64, (True, True)), ((64, 128), (True, False)), (128, (False, False)), (256, (False, False))],
 )
-def test_picks_choose_by_their_blocks(enabled, block, wanted):
+def test_picks_choose_by_their_blocks(block, wanted):
     mask = Mask.causal(4096)
     assert chosen(HostStages([mask]), options=options_of(features.draw_picks(mask.shape, block, 4, 4), 4)) == wanted
 
@@ -176,12 +171,12 @@ def test_picks_choose_by_their_blocks(enabled, block, wanted):
     ("table", "block", "wanted"), [(SCATTERED, 64, True), (SCATTERED, 128, False), (NEARLY_FULL, 64, False)]
 )
 @pytest.mark.parametrize("heads", [(4, 4), (8, 2)])
-def test_masks_choose_by_what_each_tiling_wastes(enabled, table, block, wanted, heads):
+def test_masks_choose_by_what_each_tiling_wastes(table, block, wanted, heads):
     assert chosen(HostStages([Mask.from_blocks(table, block=block)]), heads) == (wanted, wanted)
 
 
 @pytest.mark.parametrize(("block", "most"), [(64, 1), (128, 4)])
-def test_picks_put_few_heads_in_a_work_tile_of_backward(enabled, block, most, monkeypatch):
+def test_picks_put_few_heads_in_a_work_tile_of_backward(block, most, monkeypatch):
     """Their hints give all key tiles one length, which would allow eight heads."""
     monkeypatch.setattr(launches, "_sms", lambda device: 132)
     mask, cpu = Mask.full(2**15, 2**15), torch.device("cpu")
@@ -193,18 +188,14 @@ def test_picks_put_few_heads_in_a_work_tile_of_backward(enabled, block, most, mo
     assert 8 // launch.config.splits <= most
 
 
-def test_masks_of_few_slices_build_no_schedule_to_choose(enabled, monkeypatch):
+def test_masks_of_few_slices_build_no_schedule_to_choose(monkeypatch):
     monkeypatch.delattr(HostStages, "host_schedules")
     assert chosen(HostStages([Mask.documents([200, 300, 150] * 9, window=100)])) == (False, False)
     assert chosen(VarlenStages(torch.arange(0, 4097, 64, dtype=torch.int32)[None], 4096, 4096, 63, 0)) == (False, False)
 
 
-def test_what_they_do_not_serve_keeps_large_tiles(enabled):
+def test_what_they_do_not_serve_keeps_large_tiles():
     stages = HostStages([Mask.from_blocks(SCATTERED, block=64)])
     assert chosen(stages) == (True, True) and chosen(stages, dims=(192, 128)) == (False, False)
     for options in Options(1.0, softcap=30.0), Options(1.0, quantize="int8"):
         assert chosen(stages, options=options) == (False, False)
-
-
-def test_they_are_off_until_they_have_run_on_a_gpu():
-    assert chosen(HostStages([Mask.from_blocks(SCATTERED, block=64)])) == (False, False)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from magi.kernels import triton
 from magi.kernels.ampere import passes
-from magi.kernels.ampere.library import PERSISTENT, SERVES, option_refusal, refusal, untried
+from magi.kernels.ampere.library import PERSISTENT, SERVES, option_refusal, refusal
 from magi.kernels.interface import Backward, Options
 from magi.kernels.quantizer import combine, measure, quantize_keys
 from magi.kernels.schedule.picked import block_refusal
@@ -32,5 +32,4 @@ __all__ = [
     "quantize_keys",
     "quantized_forward",
     "refusal",
-    "untried",
 ]

@@ -14,8 +14,6 @@ from magi.kernels.interface import BYTES, Options
 
 PERSISTENT = False
 SERVES = frozenset({"softcap", "deterministic", "quantize", "sink", "max_logits", "indices"})
-# Whether the kernels have passed their tests on a GPU. Until then "auto" passes over them.
-TRIED = False
 
 # `Family` in csrc/sm80/tuning.h, and `ScoreType` in launch.h.
 FAMILIES = "turing", "ampere", "a100", "ada"
@@ -89,10 +87,6 @@ def option_refusal(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | N
     if options.deterministic and (reason := triton.refusal(q, k, v)):
         return f"its deterministic backward is Triton's, but {reason}"
     return None
-
-
-def untried(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
-    return None if TRIED else "mma.sync kernel"
 
 
 @functools.cache

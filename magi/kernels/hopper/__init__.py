@@ -4,7 +4,7 @@ from torch import Tensor
 
 from magi.kernels import interface
 from magi.kernels.hopper.gather import GatherBackward, GatherForward
-from magi.kernels.hopper.library import PERSISTENT, SERVES, block_refusal, refusal, untried
+from magi.kernels.hopper.library import PERSISTENT, SERVES, block_refusal, refusal
 from magi.kernels.hopper.paged import SERVES_WITH_PAGES, paged_forward
 from magi.kernels.hopper.passes import Backward, Forward, QuantizedForward
 from magi.kernels.hopper.tuning import is_wide
@@ -43,5 +43,4 @@ __all__ = [
     "quantize_keys",
     "quantized_forward",
     "refusal",
-    "untried",
 ]

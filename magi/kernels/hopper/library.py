@@ -43,12 +43,6 @@ def block_refusal(q: Tensor, v: Tensor, options: Options) -> str | None:
     return None
 
 
-def untried(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
-    if options.by_token:
-        return "kernel for picks by token"
-    return "kernel for head dims above 256" if is_wide(q.shape[2], v.shape[-1]) else None
-
-
 @functools.cache
 def _device_refusal(index: int) -> str | None:
     if not core.is_hopper(index):

@@ -18,8 +18,6 @@ SHAPES = KernelShape(64, 64, 128), KernelShape(128, 128, 128), KernelShape(192, 
 FORWARD_QUERIES, BACKWARD_QUERIES = 128, 64
 CONSUMER_WARPS = 8
 TILE64 = 64
-# The kernels for tiles of 64 x 64 have not run on a GPU yet. Until they have, only tests and benchmarks turn this on.
-_USE_TILE64 = False
 
 
 @functools.cache
@@ -40,7 +38,7 @@ def is_wide(dim: int, v_dim: int) -> bool:
 
 def tile64_shape(shape: KernelShape) -> KernelShape | None:
     """The kernel for tiles of 64 x 64 with the same head dims, if there is one."""
-    return shape._replace(keys=TILE64, tile64=True) if _USE_TILE64 and shape.key_dim <= 128 else None
+    return shape._replace(keys=TILE64, tile64=True) if shape.key_dim <= 128 else None
 
 
 # Tiles of 64 x 64. These costs are estimates, from the bytes that a tile moves through L2.

@@ -47,10 +47,6 @@ def refusal(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return tuning.gpu(q.device).refusal(q.dtype, q.shape[2], v.shape[-1]) or _library_refusal()
 
 
-def untried(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
-    return None
-
-
 def block_refusal(q: Tensor, v: Tensor, options: Options) -> str | None:
     if options.by_token or not (reason := picked.block_refusal(q, v, options)):
         return None
