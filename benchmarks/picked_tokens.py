@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 import kernel_speed
 import magi
 import report
+import sparse_peers
 from magi.bench import timing
 
 DRAWS = 2  # The calls take turns with this many tables. magi keeps nothing of one.
@@ -18,6 +20,7 @@ ORDERS = "sorted", "shuffled", "shared"
 # For "shared": how much of its own noise a token adds to the scores of its 64 neighbours.
 NEIGHBOURS, NOISE = 64, 0.02
 ROWS_AT_A_TIME = 1024
+PEERS = {"cudnn": sparse_peers.cudnn_tokens}
 
 
 class Case(NamedTuple):
@@ -56,8 +59,8 @@ def draw(case: Case, order: str, device: str) -> tuple[Tensor, int]:
     return torch.cat(parts), pairs * case.heads[0] // case.heads[1]
 
 
-def rates(case: Case, order: str, args: argparse.Namespace) -> list[float]:
-    """TFLOP/s of the picked pairs, forward and backward. With one key head, k is a shared latent."""
+def rates(case: Case, order: str, args: argparse.Namespace) -> dict[str, str]:
+    """For magi and each peer, TFLOP/s of the picked pairs in both passes. With one key head, k is a shared latent."""
     (heads, k_heads), (dim, v_dim) = case.heads, case.dims
     sizes = (
         (case.queries, heads, dim),
@@ -78,12 +81,16 @@ def rates(case: Case, order: str, args: argparse.Namespace) -> list[float]:
         return [magi.attention(q, k, values, mask, v_dim=columns, sink=sink, backend=args.backend, **picks)]
 
     results = itertools.cycle([forward() for _ in range(DRAWS)])
-    calls: dict[int, timing.Call] = {
-        dim + v_dim: forward,
-        3 * dim + 2 * v_dim: lambda: timing.backward(next(results), inputs, (dout,)),
+    calls: dict[str, timing.Call] = {
+        "forward": forward,
+        "backward": lambda: timing.backward(next(results), inputs, (dout,)),
     }
-    seconds = timing.median_seconds(calls, args.rounds)
-    return [2 * sum(counts) / DRAWS * columns / time / 1e12 for columns, time in seconds.items()]
+    peers = {name: partial(PEERS[name], (q, k, dout), sink) for name in args.peers if k_heads == case.block == 1}
+    columns, per_column = {"forward": dim + v_dim, "backward": 3 * dim + 2 * v_dim}, 2 * sum(counts) / DRAWS / 1e12
+    return {
+        name: " / ".join(f"{per_column * columns[step] / time:.0f}" for step, time in times.items())
+        for name, times in sparse_peers.seconds(calls, peers, drawn, args.rounds).items()
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -91,6 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="(all)")
     add("--orders", nargs="+", choices=ORDERS, default=ORDERS, help="shared: neighbours mostly pick alike (all)")
+    add("--peers", nargs="+", choices=PEERS, default=[], help="race on the cases named tokens, always sorted (none)")
     add("--rounds", type=kernel_speed.positive, default=5, help="rounds of about 80 ms for each figure (5)")
     add("--backend", default="auto", help="hopper serves only the cases named tokens (auto)")
     add("--device", default="cuda", help="(cuda)")
@@ -99,8 +107,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = torch.cuda.get_device_name(args.device) if args.device.startswith("cuda") else args.device
     print(f"{name}, {args.backend}. TFLOP/s of picked pairs, forward / backward.\n\n{report.line('case', args.orders)}")
     for case in args.cases:
-        figures = ("{:.0f} / {:.0f}".format(*rates(CASES[case], order, args)) for order in args.orders)
-        print(report.line(case, figures), flush=True)
+        columns = [rates(CASES[case], order, args) for order in args.orders]
+        for side in dict.fromkeys(itertools.chain(*columns)):
+            cells = (column.get(side, "-") for column in columns)
+            print(report.line(case if side == "magi" else f"  {side}", cells), flush=True)
 
 
 if __name__ == "__main__":

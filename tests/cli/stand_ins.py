@@ -41,24 +41,24 @@ def _flash(q, k, v, *, block_sparse_tensors=None, block_sparse_tensors_bwd=None,
         dense = _documents([0, len(q)], [0, len(k)], **options)
     else:
         assert torch.equal(block_sparse_tensors, block_sparse_tensors_bwd.mT)
-        dense = _sparse(*block_sparse_tensors[:, : len(q), : len(k)], **options).numpy()
+        dense = _sparse(*block_sparse_tensors[..., : len(q), : len(k)], **options).numpy()
     return oracle.attention(q, k, v, dense)[0][None], None
 
 
 def _block_tables(*lists, block_size):
-    """Which pairs lie in partly visible blocks, and which in wholly visible ones."""
+    """By head, which pairs lie in partly visible blocks, and which in wholly visible ones."""
     _assert_tables(*lists)
-    tables = torch.zeros(2, *lists[1].shape[2:], dtype=torch.bool)
+    tables = torch.zeros(2, *lists[1].shape[1:], dtype=torch.bool)
     for table, counts, columns in zip(tables, lists[::2], lists[1::2], strict=True):
-        for row, count, listed in zip(table, counts[0, 0], columns[0, 0], strict=True):
+        for row, count, listed in zip(table.flatten(0, 1), counts.flatten(), columns.flatten(0, 2), strict=True):
             row[listed[:count]] = True
-    return tables.repeat_interleave(block_size[0], 1).repeat_interleave(block_size[1], 2)
+    return tables.repeat_interleave(block_size[0], 2).repeat_interleave(block_size[1], 3)
 
 
 def _sparse(partly, wholly, mask_mod=None, aux_tensors=()):
     _assert_tables(*aux_tensors)
     assert not (partly & wholly).any()
-    index = torch.arange(len(partly))
+    index = torch.arange(partly.shape[-1])
     return wholly | partly & (mask_mod(0, 0, index[:, None], index[None], None, aux_tensors) if mask_mod else True)
 
 
