@@ -8,7 +8,7 @@ namespace {
 struct Mbarrier {
   static constexpr int kMagic = 0x5a;
   int64_t bytes : 22, pending : 16, expected : 16;
-  uint64_t phase : 1, magic : 9;
+  uint64_t phase : 1, magic : 8, unseen : 1;  // `unseen`: no thread has yet found that the last phase has ended.
 };
 
 Mbarrier& mbarrier_at(Cta& cta, uint32_t address, bool initialised = true) {
@@ -36,8 +36,10 @@ Action mbarrier(Instruction& in) {
     return each_lane([&in](Warp& warp, int lane) { mbarrier_at(warp.cta, warp.address(in[0], lane)).magic = 0; });
   if (in.has("test_wait") || in.has("try_wait")) {  // An arrival's state is its phase, so that serves as a parity.
     return each_lane([&in](Warp& warp, int lane) {
-      const bool ended = mbarrier_at(warp.cta, warp.address(in[1], lane)).phase != (warp.get(in[2], lane) & 1);
+      Mbarrier& barrier = mbarrier_at(warp.cta, warp.address(in[1], lane));
+      const bool ended = barrier.phase != (warp.get(in[2], lane) & 1);
       warp.set(in[0], lane, ended);
+      if (ended) barrier.unseen = false;
       if (!ended) warp.outcome = Warp::kPolled;
     });
   }
@@ -119,9 +121,10 @@ uint64_t update_mbarrier(Cta& cta, uint32_t address, int arrivals, int bytes) {
   Mbarrier& barrier = mbarrier_at(cta, address);
   const uint64_t phase = barrier.phase;
   if (barrier.pending + arrivals < 0) fail("the mbarrier at %#x gets more arrivals than its phase expects", address);
+  if (arrivals && barrier.unseen) fail("no thread has waited for the last phase of the mbarrier at %#x", address);
   if (std::abs(barrier.bytes + bytes) >= 1 << 20) fail("the mbarrier at %#x counts 2^20 bytes or more", address);
   barrier.pending += arrivals, barrier.bytes += bytes, ++cta.launch.events;
-  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.expected, barrier.phase ^= 1;
+  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.expected, barrier.phase ^= 1, barrier.unseen = true;
   return phase;
 }
 

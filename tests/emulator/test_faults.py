@@ -34,6 +34,7 @@ FAULTS = {
     "outside shared memory": "st.shared.u32 [at + 132], 0;",
     "not initialised": "mbarrier.arrive.shared.b64 _, [bytes];",
     r"deadlock\n.*warp 0.*bar.sync 1, 64": "bar.sync 1, 64;",
+    "no thread has waited": "mbarrier.init.shared.b64 [bytes], 1; mbarrier.arrive.shared.b64 _, [bytes];",
     "lacks 1 of 33 arrivals": """mbarrier.init.shared.b64 [bytes], 33; mbarrier.arrive.shared.b64 _, [bytes];
         again: mbarrier.try_wait.parity.shared.b64 p, [bytes], 0; @!p bra again;""",
     "deadlock\n.*ld.acquire": "again: ld.acquire.gpu.global.u32 x, [own]; setp.ne.u32 p, x, 99; @p bra again;",

@@ -190,10 +190,9 @@ def test_scratch_memory_stays_below_a_gigabyte(heads, tokens):
     assert 2 * own.tiles * own.heads * 2 * wide_launches.STORED_VALUES + lists < 1e9
 
 
-def test_only_a_call_that_names_the_back_end_reaches_them():
+def test_auto_takes_them_up_to_their_widest_dims():
     q, wider, options = *(torch.empty(1, 1, dim, dtype=torch.bfloat16) for dim in (512, 520)), Options(1.0)
     with Gpu(), mock.patch.object(select.triton, "refusal", return_value=None):
-        assert select.choose("hopper", q, q, q, options) is hopper
-        assert select.choose("auto", q, q, q, options) is not hopper
+        assert select.choose("auto", q, q, q, options) is hopper
         with pytest.raises(ValueError, match="head dims 520 and 520; it needs multiples of 8 up to 576 and 512"):
             select.choose("hopper", wider, wider, wider, options)

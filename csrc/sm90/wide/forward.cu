@@ -135,10 +135,12 @@ MAGI_DEVICE void load_tiles(const WideForwardArguments& arguments, WideForwardSt
   RowRange pending{};  // Its head is negative if that slot had Q.
   const auto load_values = [&] {
     if (!arguments.consumers.separate_values) return;
-    const int slot = (pipeline.slot ? pipeline.slot : kWideSlots) - 1;
-    shared.keys_read[slot].wait(pipeline.parity ^ !pipeline.slot);
-    if (pending.head < 0) return shared.values_full[slot].arrive_as_warp();
-    load(slot, kWideValueDim / kBoxColumns, arguments.v, pending, shared.values_full[slot], paired);
+    const int slot = (pipeline.slot ? pipeline.slot : kWideSlots) - 1, parity = pipeline.parity ^ !pipeline.slot;
+    Mbarrier& full = shared.values_full[slot];
+    shared.keys_read[slot].wait(parity);
+    if (pending.head >= 0) return load(slot, kWideValueDim / kBoxColumns, arguments.v, pending, full, paired);
+    // No consumer waits for this phase, but PTX allows no arrival in the next until some thread has.
+    full.arrive_as_warp(), full.wait(parity);
   };
 
   for (unsigned count = 0;; ++count) {
