@@ -97,7 +97,7 @@ SETTLING_GROUPS, SETTLING_WAVES = 4, 8
 # The most steps in the lists of a stage, at 16 bytes each.
 MOST_LISTED = 1 << 23
 
-# Head dims above 256. These have not been timed.
+# Head dims above 256.
 
 # As PACK_COSTS and UNPAIRED_COST. Without a cluster, L2 limits this forward.
 WIDE_PACK_COSTS, WIDE_UNPAIRED_COST = {1 << n: 1 + 0.02 * n for n in range(7)}, 1.3
