@@ -64,6 +64,7 @@ Action named_barrier(Instruction& in) {
   in.members = Instruction::kWholeWarp;
   const int reduces = in.has("red");
   const bool waits = !in.has("arrive"), counted = std::ssize(in.operands) > 1 + 2 * reduces;
+  const bool aligned = in.name() == "bar" || in.has("aligned");
   return [=, &in](Warp& warp, Lanes lanes) {
     const uint32_t number = warp.get(in[reduces], *lanes), expected = counted ? warp.get(in[reduces + 1], *lanes) : 0;
     if (number > 15 || expected % 32) fail("there is no barrier %u for %u threads", number, expected);
@@ -72,6 +73,12 @@ Action named_barrier(Instruction& in) {
     if (warp.barrier_phase < 0) {
       if (barrier.arrived && (barrier.expected ?: everyone) != int(expected ?: everyone))
         fail("barrier %u is in use for %d threads", number, barrier.expected ?: everyone);
+      if (waits && aligned) {
+        const Instruction* const other = std::exchange(barrier.aligned_wait, &in);
+        if (other && other != &in)
+          fail("barrier %u is aligned, but another warp waits at another instruction: %s", number,
+               other->source.c_str());
+      }
       warp.barrier_phase = barrier.phase, barrier.expected = expected, barrier.arrived += 32, ++warp.cta.launch.events;
       if (reduces) barrier.votes += std::popcount(warp.where(in.operands.back(), lanes).mask);
       barrier.voters += std::popcount(lanes.mask);

@@ -56,6 +56,7 @@ struct Cta {
   };
   struct NamedBarrier {
     int arrived = 0, expected = 0, phase = 0, votes = 0, voters = 0, last_votes = 0, last_voters = 0;
+    const Instruction* aligned_wait = nullptr;  // Where warps wait in this phase, if that is an aligned instruction.
   };
 
   Launch& launch;

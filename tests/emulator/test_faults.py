@@ -72,6 +72,14 @@ def test_a_missing_barrier_shows(barrier):
     assert all(run(body, threads=64, seed=seed)[0].tolist() == wanted for seed in range(4)) == bool(barrier)
 
 
+def test_warps_wait_for_an_aligned_barrier_at_one_instruction():
+    body = "setp.lt.u32 p, %tid.x, 32; @p {0} 1, 64; @!p {1} 1, 64;"
+    run(body.format("barrier.sync", "barrier.sync"), threads=64)
+    run(body.format("bar.arrive", "bar.sync"), threads=64)
+    with pytest.raises(RuntimeError, match="another warp waits at another instruction"):
+        run(body.format("bar.sync", "bar.sync"), threads=64)
+
+
 @pytest.mark.parametrize(("stride", "conflicts"), [(0, 0), (4, 0), (8, 1), (128, 31), (132, 0)])
 def test_bank_conflicts_are_counted(stride, conflicts):
     body = f"mov.u32 at, bytes; mad.lo.u32 at, %tid.x, {stride}, at; ld.shared.u32 x, [at];"
