@@ -8,11 +8,11 @@ namespace {
 template <typename V>
 __global__ __launch_bounds__(kThreads, 1) void backward(const __grid_constant__ GatherBackward arguments) {
   auto& shared = shared_memory<GatherBackwardStorage<V>>();
-  if (threadIdx.x == 32) shared.init(), prefetch_tensor_maps(arguments.q, arguments.dout, arguments.dq);
+  if (threadIdx.x == 32) shared.init(), prefetch_tensor_maps(arguments.q, arguments.out, arguments.dout, arguments.dq);
   pdl_wait();
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp == 0) fetch_tile(shared.tiles[0], arguments.schedule, arguments.lists, true);
-  if (threadIdx.x == 0) shared.first_steps[0] = first_step(arguments, shared.tiles[0].steps());
+  if (threadIdx.x == 0) shared.first_columns[0] = first_column(arguments, shared.tiles[0]);
   __syncthreads();
 
   if (warp < 4) {

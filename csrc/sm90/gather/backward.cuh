@@ -12,7 +12,7 @@
 //
 // Warpgroups
 //   0   The dS warpgroup. Computes S, P, dP and dS, and holds 256 columns of dQ. Its first warp fetches the work tiles.
-//   1   Holds the other columns of dQ, and reads dS from shared memory.
+//   1   Holds the other columns of dQ, and reads dS from shared memory. Its first warp prepares the next work tile.
 //   2   The dK warpgroup. Takes P and dS into registers, and then computes dK and adds it, 64 columns at a time. As a
 //       token's last step frees the boxes of Q and dO, it loads the next token's by TMA.
 //
@@ -25,6 +25,7 @@
 //   keys_full[part]                   that part of K has arrived          warpgroups 0 and 1   warpgroup 0
 //   step_full                         P, dS and `key_rows` are written    warpgroup 0          warpgroup 2
 //   step_empty                        they have been read                 warpgroup 2          warpgroup 0
+//   tile_edge                         lse and D are written; dQ has left  warpgroups 0 and 1   warpgroups 0 and 1
 //
 // A work tile without keys counts as one empty step, so the ring of work tiles never overruns the dK warpgroup.
 //
@@ -37,8 +38,8 @@
 
 namespace magi::gather {
 
-// Named barriers: two between the first two warpgroups, and one within each of the three.
-constexpr int kDsWritten = 1, kWorkTileEdge = 2, kOwnWarpgroup = 3;
+// Named barriers: one between the first two warpgroups, and one within each of the three.
+constexpr int kDsWritten = 1, kOwnWarpgroup = 2;
 
 template <typename V>
 struct GatherBackwardStorage {
@@ -52,12 +53,12 @@ struct GatherBackwardStorage {
   int key_rows[2][kKeys];            // Of two steps in turn, since they are written when their gather starts.
   float lse[kHeads], delta[kHeads];  // In base 2 and over the gain; and times the scale.
   TokenTile tiles[kTileSlots];
-  int first_steps[kTileSlots];
-  Mbarrier queries_full, keys_full[2], step_full, step_empty;
+  int first_columns[2];  // Of two work tiles in turn: see `first_column`.
+  Mbarrier queries_full, keys_full[2], step_full, step_empty, tile_edge;
 
   MAGI_DEVICE void init() {
     queries_full.init(1), keys_full[0].init(2 * kWarpgroup), keys_full[1].init(2 * kWarpgroup);
-    step_full.init(4), step_empty.init(4);
+    step_full.init(4), step_empty.init(4), tile_edge.init(8);
     fence_barrier_init();
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm90/gather/backward.cuh"
+#include "sm90/wide/boxes.cuh"
 
 namespace magi::gather {
 
@@ -11,42 +12,42 @@ MAGI_DEVICE float4 times(float4 four, float factor) {
   return {four.x * factor, four.y * factor, four.z * factor, four.w * factor};
 }
 
+MAGI_DEVICE float4 from_other_quad(float4 four) {
+  const auto trade = [](float value) { return __shfl_xor_sync(kAllLanes, value, 4); };
+  return {trade(four.x), trade(four.y), trade(four.z), trade(four.w)};
+}
+
 template <typename V>
 struct DkWarpgroup {
   static constexpr int kBoxes = V::kKeyDim / kBoxColumns, kValueBoxes = kValueDim / kBoxColumns;
-  static constexpr int kBlocks = kBoxColumns / 16;
+  // A thread adds to this many keys, with this many atomics for each in a box.
+  static constexpr int kOwnKeys = kLanesAKey / 2, kAtomics = kBoxColumns / 4 / kLanesAKey;
 
   const GatherBackward& arguments;
   GatherBackwardStorage<V>& shared;
   const unsigned warp;  // Within the warpgroup.
+  // Kept in a predicate. To compute it for each box, ptxas takes a register that a queued atomic has yet to read.
+  const bool second_quad = opaque_lane() & 4;
   int queries_parity = 0, step_parity = 0;
   uint32_t p[kHeads / 4], ds[kHeads / 4];
-  // A copy of the last GEMM's result, whose atomics can wait in their queue while the next GEMM runs: this thread's two
-  // rows, where they go, and their keys or -1. An atomic takes four neighbouring floats, but a thread holds pairs. So
-  // the sums have each 16 columns in the order of `word_at`.
-  float4 pending[2][kBlocks];
-  float* targets[2];
-  int target_keys[2] = {-1, -1};
+  // A copy of the last GEMM's result, whose atomics can wait in their queue while the next GEMM runs: this thread's
+  // share of some keys' rows, where those go, and how many of the keys are real. An atomic takes four neighbouring
+  // floats, but a thread holds pairs. So the sums have each 16 columns in the order of `word_at`.
+  float4 pending[kOwnKeys][kAtomics];
+  float* targets[kOwnKeys] = {};
+  int real_keys = 0;
 
   // Loads one box of Q and of dO. A work tile's boxes must come in order, from one thread.
-  MAGI_DEVICE void load_queries(const TokenTile& tile, int box) const {
-    const RowRange range = tile.rows();
-    const auto load = [&](const void* target, const CUtensorMap& map) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(target)),
-          "l"(&map), "r"(shared_address(&shared.queries_full)), MAGI_TILE_COORDINATES(range, 0, box)
-          : "memory");
-    };
+  MAGI_DEVICE void load_queries(RowRange range, int box) const {
     if (box == 0) shared.queries_full.arrive_expecting(shared.q.kBytes + shared.dout.kBytes);
-    load(shared.q.boxes[box], arguments.q);
-    if (box < kValueBoxes) load(shared.dout.boxes[box], arguments.dout);
+    stream_box(shared.q.boxes[box], arguments.q, range, box, shared.queries_full);
+    if (box < kValueBoxes) stream_box(shared.dout.boxes[box], arguments.dout, range, box, shared.queries_full);
   }
 
   MAGI_DEVICE void load_all_queries(const TokenTile& tile) const {
     if (warp == 0 && uniform(tile.count) > 0 && elect_one()) {
 #pragma unroll 1
-      for (int box = 0; box < kBoxes; ++box) load_queries(tile, box);
+      for (int box = 0; box < kBoxes; ++box) load_queries(tile.rows(), box);
     }
     __syncwarp();
   }
@@ -60,25 +61,44 @@ struct DkWarpgroup {
     for (int block = 0; block < kHeads / 16; ++block) load_block<true>(fragment + 4 * block, first + block * 16 * 128);
   }
 
-  MAGI_DEVICE void add_pending() {
+  // In the accumulator a quad of lanes shares a key, so their atomic would cover half a line. L2 takes a cycle for each
+  // request and one for each 32 bytes, and that bounds the kernel. So two quads trade half their words, and eight lanes
+  // then have whole lines of both their keys.
+  MAGI_DEVICE void make_pending(const float (&dk)[kBoxColumns / 2]) {
+    const auto word = [&](int row, int block) { return times(word_at(dk, 2 * block + row), arguments.inverse_gain); };
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (target_keys[row] >= 0) {
 #pragma unroll
-        for (int i = 0; i < kBlocks; ++i) {
-          const float4 four = pending[row][i];
-          asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(targets[row] + 16 * i),
-                       "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+      for (int i = 0; i < kAtomics; ++i) {
+        if constexpr (kLanesAKey == 4) {
+          pending[row][i] = word(row, i);
+        } else {
+          const float4 even = word(row, 2 * i), odd = word(row, 2 * i + 1);
+          const float4 theirs = from_other_quad(second_quad ? even : odd);
+          pending[2 * row][i] = second_quad ? theirs : even, pending[2 * row + 1][i] = second_quad ? odd : theirs;
         }
       }
-      targets[row] += kBoxColumns;
+    }
+  }
+
+  MAGI_DEVICE void add_pending() const {
+#pragma unroll
+    for (int key = 0; key < kOwnKeys; ++key) {
+      if (key >= real_keys) break;
+#pragma unroll
+      for (int i = 0; i < kAtomics; ++i) {
+        const float4 four = pending[key][i];
+        asm volatile(
+            "red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(targets[key] + 4 * kLanesAKey * i),
+            "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
+      }
     }
     __syncwarp();
   }
 
   // Computes a box of dK, with dV if kValues. With `loads`, the same box of Q and dO then gets the next token's.
   template <bool kValues>
-  MAGI_DEVICE void multiply(unsigned box, bool loads, const TokenTile& next) {
+  MAGI_DEVICE void multiply(unsigned box, bool loads, RowRange next) {
     float dk[kBoxColumns / 2];
     const auto q = columns_of(shared.q, box * kBoxColumns), dout = columns_of(shared.dout, kValues * box * kBoxColumns);
     gemm_begin<kAssign>(dk);
@@ -92,8 +112,9 @@ struct DkWarpgroup {
     for (int i = 0; kValues && i < kHeads / 16; ++i) issue<V::kType, kBoxColumns, true>(dk, p + 4 * i, dout.at(i), 1);
     gemm_commit();
     gemm_wait<0>(dk);
+    make_pending(dk);
 #pragma unroll
-    for (int i = 0; i < kBoxColumns / 8; ++i) pending[i % 2][i / 2] = times(word_at(dk, i), arguments.inverse_gain);
+    for (float*& target : targets) target += kBoxColumns;
 
     if (loads) {
       sync_warpgroup(kOwnWarpgroup + 2);
@@ -105,10 +126,13 @@ struct DkWarpgroup {
   MAGI_DEVICE void run_step(unsigned number, bool last) {
     shared.step_full.wait(step_parity);
     load_transposed(ds, shared.ds), load_transposed(p, shared.p);
-    const int* const key_rows = shared.key_rows[step_parity] + 16 * warp + opaque_lane() / 4;
-    const int keys[2] = {key_rows[0], key_rows[8]};
-    const TokenTile& next = shared.tile(number + 1);
-    const bool loads = last & uniform(next.count) > 0;
+    constexpr int kQuads = kLanesAKey / 4;  // That share their keys.
+    const int* const key_rows = shared.key_rows[step_parity] + 16 * warp + opaque_lane() / kLanesAKey * kQuads;
+    int keys[kOwnKeys];
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) keys[i] = key_rows[i / kQuads * 8 + i % kQuads];
+    const RowRange next = uniform(shared.tile(number + 1).rows());
+    const bool loads = last & uniform(shared.tile(number + 1).count) > 0;
     const int key_head = uniform(shared.tile(number).key_head);
     shared.step_empty.arrive_as_warp();
     step_parity ^= 1;
@@ -119,10 +143,12 @@ struct DkWarpgroup {
       multiply<true>(box, loads, next);
       if (box > 0) continue;
       // The atomics of the step before have now all been issued.
+      real_keys = 0;
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const uint64_t place = uint64_t{unsigned(keys[row])} * unsigned(arguments.lists.k.heads) + key_head;
-        targets[row] = arguments.dk_sums + place * V::kKeyDim + opaque_lane() % 4 * 4, target_keys[row] = keys[row];
+      for (int i = 0; i < kOwnKeys; ++i) {
+        const uint64_t place = uint64_t{unsigned(keys[i])} * unsigned(arguments.lists.k.heads) + key_head;
+        targets[i] = arguments.dk_sums + place * V::kKeyDim + opaque_lane() % kLanesAKey * 4;
+        real_keys += keys[i] >= 0;
       }
     }
     if constexpr (kBoxes > kValueBoxes) multiply<false>(kValueBoxes, loads, next);

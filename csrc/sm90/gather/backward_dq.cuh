@@ -2,22 +2,9 @@
 #pragma once
 
 #include "sm90/gather/backward.cuh"
+#include "sm90/gather/sweep.cuh"
 
 namespace magi::gather {
-
-// Where in its list a work tile starts. It goes round from there, since the order of the steps changes only rounding.
-//
-// When dK's sums do not fit L2, each atomic costs a read and a write of DRAM, unless another CTA has just added to the
-// same key. The lists are sorted, so CTAs at the same step are at nearly the same keys. Starting at the step that the
-// CTAs have reached in the mean keeps them together, where they would drift further apart with each token.
-MAGI_DEVICE int first_step(const GatherBackward& arguments, int steps) {
-  if (!arguments.steps_done || steps <= 0) return 0;
-  return *static_cast<volatile unsigned*>(arguments.steps_done) / arguments.schedule.clusters % steps;
-}
-
-MAGI_DEVICE void sync_both(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kWarpgroup) : "memory");
-}
 
 template <HalfType kType>
 MAGI_DEVICE float add_products(float sum, uint4 a, uint4 b) {
@@ -50,17 +37,34 @@ struct DqWarpgroup {
     return int64_t{tile.token} * arguments.lists.heads + tile.first_head + own_row(row);
   }
 
-  MAGI_DEVICE int key_of(const TokenTile& tile, int step) const {
-    return tile.key(step * kKeys + 16 * warp + opaque_lane() % 16);
+  MAGI_DEVICE int key_of(const RotatedList& list, int column) const {
+    return list.key(column + 16 * warp + opaque_lane() % 16);
   }
 
+  // `own_key` is what `keys` were made from.
   template <int kPart>
-  MAGI_DEVICE void gather(const TokenTile& tile, int key) {
+  MAGI_DEVICE void gather(const RotatedList& list, const WarpKeys& keys, int own_key) {
     constexpr int kBox = kFirstBox[kPart];
-    gather_rows<kBoxes[kPart]>(shared.k, 16 * warp, kBox, tile.k, arguments.lists.k.row_stride, key);
+    keys.gather<kBoxes[kPart]>(shared.k, 16 * warp, kBox, list.k, arguments.lists.k.row_stride);
     arrive_after_copies(shared.keys_full[kPart]);
     if (const unsigned own_lane = opaque_lane(); kMakesDs && kPart == 1 && own_lane < 16)
-      shared.key_rows[step_parity][16 * warp + own_lane] = key;
+      shared.key_rows[step_parity][16 * warp + own_lane] = own_key;
+  }
+
+  // Both warpgroups meet twice for each work tile. They come from different instructions, which bar.sync forbids.
+  MAGI_DEVICE void meet(int parity) const { shared.tile_edge.arrive_as_warp(), shared.tile_edge.wait(parity); }
+
+  // The second warpgroup does this while it waits for a work tile's last dS.
+  MAGI_DEVICE void prepare_tile(unsigned number) const {
+    const TokenTile& tile = shared.tile(number);
+    if (warp == 0 && uniform(tile.count) > 0 && elect_one()) {
+      if (kPrefetchNextToken) {
+        tma_prefetch(shared.dout, arguments.out, tile.rows());
+        tma_prefetch(shared.dout, arguments.dout, tile.rows());
+      }
+      shared.first_columns[number % 2] = first_column(arguments, tile);
+    }
+    __syncwarp();
   }
 
   // Writes lse and D of this warpgroup's half of the rows to shared memory, and their gradients of the sink. Four lanes
@@ -207,61 +211,60 @@ struct DqWarpgroup {
     shared.step_full.arrive_as_warp();
   }
 
-  // `next` is the following step, or -1.
-  MAGI_DEVICE void run_step(const TokenTile& tile, int keys, int next) {
+  // Takes the list's keys from `column` on.
+  MAGI_DEVICE void run_step(const RotatedList& list, int column) {
     constexpr int kFirst = kFirstBox[0] * kBoxColumns, kSecond = kFirstBox[1] * kBoxColumns;
     float products[kKeys / 2];
     if (kMakesDs) issue_scores(products);
-    const int next_key = next < 0 ? -1 : key_of(tile, next);  // Any sooner, and a fence would wait for this load.
+    const int next_key = key_of(list, column + kKeys);  // Any sooner, and a fence would wait for this load.
     if constexpr (kMakesDs) {
       uint32_t ds[kKeys / 4];
-      compute_ds(products, keys, ds);
+      compute_ds(products, list.count - column, ds);
       gemm<V::kType, kAdd>(dq_first, ds, columns_of(shared.k, kFirst));
       gemm<V::kType, kAdd>(dq_second, ds, columns_of(shared.k, kSecond));
     } else {
-      sync_both(kDsWritten);
+      asm volatile("bar.sync %0, %1;" ::"n"(kDsWritten), "n"(2 * kWarpgroup) : "memory");
       gemm<V::kType, kAdd, kKeys>(dq_first, rows_of(shared.ds), columns_of(shared.k, kFirst));
       gemm<V::kType, kAdd, kKeys>(dq_second, rows_of(shared.ds), columns_of(shared.k, kSecond));
     }
 
+    const bool continues = column + kKeys < list.count;
+    const WarpKeys next_keys(next_key);
     gemm_wait<1>(dq_first);
     sync_warpgroup(kOwnWarpgroup + !kMakesDs);
-    if (next >= 0) gather<0>(tile, next_key);
+    if (continues) gather<0>(list, next_keys, next_key);
     gemm_wait<0>(dq_second);
     sync_warpgroup(kOwnWarpgroup + !kMakesDs);
-    if (next >= 0) gather<1>(tile, next_key);
+    if (continues) gather<1>(list, next_keys, next_key);
   }
 
   MAGI_DEVICE void run() {
     for (unsigned number = 0;; ++number) {
       const TokenTile& tile = shared.tile(number);
-      const int count = uniform(tile.count), steps = (count + kKeys - 1) / kKeys;
+      const RotatedList list(tile, shared.first_columns[number % 2]);
+      const int count = list.count;
       if (count < 0) return;
-      int step = uniform(shared.first_steps[number % shared.kTileSlots]);
       if (count) {
-        const int key = key_of(tile, step);
-        gather<0>(tile, key), gather<1>(tile, key);
+        const int key = key_of(list, 0);
+        const WarpKeys keys(key);
+        gather<0>(list, keys, key), gather<1>(list, keys, key);
       }
       if (kMakesDs && warp == 0) fetch_tile(shared.tile(number + 1), arguments.schedule, arguments.lists, false);
       const bool with_dsink = arguments.sinks.sink && uniform(tile.flags) & kFinal;
       if (count || with_dsink) write_statistics(tile, with_dsink);
       begin_dq(tile);
-      sync_both(kWorkTileEdge);
+      meet(0);
 
       if (kMakesDs && count) shared.queries_full.wait(queries_parity), queries_parity ^= 1;
       if (kMakesDs && !count) shared.step_empty.wait(step_parity ^= 1), shared.step_full.arrive_as_warp();
+      if (!kMakesDs && !count) prepare_tile(number + 1);
 #pragma unroll 1
-      for (int left = steps; left > 0; --left) {
-        const int next = step + 1 == steps ? 0 : step + 1;
-        run_step(tile, count - step * kKeys, left > 1 ? next : -1);
-        step = next;
+      for (int column = 0; column < count; column += kKeys) {
+        if (!kMakesDs && column + kKeys >= count) prepare_tile(number + 1);
+        run_step(list, column);
       }
       end_dq(tile);
-
-      if (kMakesDs && threadIdx.x == 0)
-        shared.first_steps[(number + 1) % shared.kTileSlots] = first_step(arguments, shared.tile(number + 1).steps());
-      __syncwarp();
-      sync_both(kWorkTileEdge);
+      meet(1);
     }
   }
 };

@@ -78,6 +78,7 @@ void gather_backward(Tensor q, Tensor k, Tensor keys, Tensor counts, int first_t
   const KeyLists lists = key_lists(q, k, keys, counts, first_token, flags);
   const int gain_log2 = std::clamp(std::floor(-std::log2(scale)), 0.0, 14.0);  // P times the gain must fit fp16.
   launch_backward({.q = map_by_token(q, kHeads),
+                   .out = map_by_token(out, kHeads),
                    .dout = map_by_token(dout, kHeads),
                    .dq = map_by_token(dq, 16),
                    .schedule = token_scheduler(lists, counter),

@@ -46,14 +46,15 @@ MAGI_DEVICE WideWork describe(const GatherForward& arguments, const TokenTile& t
           .partial = arguments.partials + first_warp / 4 * kWidePartialVectors + first_warp % 4 * 32};
 }
 
-// Brings the keys of lanes 0 to 15 into L2.
-MAGI_DEVICE void prefetch_rows(const uint16_t* k, int64_t row_stride, int own_key, int bytes) {
-#pragma unroll 1
-  for (int row = 0; row < 16; ++row) {
-    const int key = __shfl_sync(kAllLanes, own_key, row);
-    if (key >= 0 && elect_one()) bulk_prefetch(k + key * row_stride, bytes);
-    __syncwarp();
-  }
+// Brings a warp's 16 keys into L2. Lanes i and i + 16 name the same key, and take its lines in turn.
+template <int kColumns>
+MAGI_DEVICE void prefetch_keys(const uint16_t* k, int64_t row_stride, int own_key) {
+  const int first = opaque_lane() / 16 * kBoxColumns;
+  const uint16_t* const row = k + unsigned(own_key) * row_stride + first;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 2 * kBoxColumns)
+    if (own_key >= 0 && first + column < kColumns) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+  __syncwarp();
 }
 
 // Every thread arrives at `full` once its copies are done, and the first once more, for what it has written itself.
@@ -77,7 +78,10 @@ MAGI_DEVICE void gather_tiles(const GatherForward& arguments, WideForwardStorage
     if (warp == 0 && elect_one()) {
       shared.works[number % kWideWorks] = describe(arguments, tile);
       shared.full[q_slot].arrive_expecting(count > 0 ? sizeof(shared.keys(0)) : 0);
-      if (count > 0) tma_load(shared.keys(q_slot), arguments.q, tile.rows(), shared.full[q_slot]);
+      const RowRange rows = tile.rows();
+#pragma unroll 1
+      for (int box = 0; count > 0 && box < V::kKeyDim / kBoxColumns; ++box)
+        stream_box(shared.keys(q_slot).boxes[box], arguments.q, rows, box, shared.full[q_slot]);
     }
     __syncwarp();
     arrive_after_copies(shared.full[q_slot]);
@@ -89,8 +93,9 @@ MAGI_DEVICE void gather_tiles(const GatherForward& arguments, WideForwardStorage
     for (int column = 0; column < max(count, 1); column += kKeys) {
       // Loads return in order, so behind the copies this one would keep the next step's from starting.
       const int next_key = tile.key(column + kKeys + 16 * warp + opaque_lane() % 16);
+      const WarpKeys keys(key);
       const int slot = free_slot();
-      gather_rows<V::kKeyDim / kBoxColumns>(shared.keys(slot), 16 * warp, 0, tile.k, row_stride, key);
+      keys.gather<V::kKeyDim / kBoxColumns>(shared.keys(slot), 16 * warp, 0, tile.k, row_stride);
       arrive_after_copies(shared.full[slot]);
       if (warp == 0 && elect_one()) {
         shared.tiles[slot] = count - column;
@@ -98,7 +103,7 @@ MAGI_DEVICE void gather_tiles(const GatherForward& arguments, WideForwardStorage
       }
       __syncwarp();
       key = next_key;
-      if (arguments.prefetches) prefetch_rows(tile.k, row_stride, key, 2 * V::kKeyDim);
+      if (arguments.prefetches) prefetch_keys<V::kKeyDim>(tile.k, row_stride, key);
     }
   }
 }

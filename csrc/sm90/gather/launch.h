@@ -37,7 +37,7 @@ struct GatherForward {
 void launch_forward(const GatherForward& arguments, const Launch& launch);
 
 struct GatherBackward {
-  CUtensorMap q, dout, dq;
+  CUtensorMap q, out, dout, dq;
   TileScheduler schedule;
   KeyLists lists;
   RowTensor out_rows, dout_rows;
@@ -45,7 +45,7 @@ struct GatherBackward {
   SinkArguments sinks;
   float* partial;        // Of dQ times the gain: [tokens, heads, dim].
   float* dk_sums;        // [keys, key heads, dim], with the columns in the order that `launch_finish_dk` undoes.
-  unsigned* steps_done;  // By all CTAs. If it is not null, they sweep the keys together: see `first_step`.
+  unsigned* steps_done;  // By all CTAs. If it is not null, they sweep the keys together: see `first_column`.
   float scale, scale_log2;
   float gain_log2, inverse_gain;  // See backward.cuh.
 };

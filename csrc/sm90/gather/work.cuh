@@ -77,26 +77,48 @@ MAGI_DEVICE void fetch_tile(TokenTile& tile, const TileScheduler& schedule, cons
   __syncwarp();
 }
 
-// Starts to copy 16 keys into the tile's rows from `row` on: `kBoxes` of their boxes, from `first_box` on. Lane i names
-// the key of row i % 16, and -1 gives zeros. Eight lanes copy one key's 128 bytes of a box.
-template <int kBoxes, int kColumns>
-MAGI_DEVICE void gather_rows(SmemTile<kKeys, kColumns>& tile, int row, int first_box, const uint16_t* k,
-                             int64_t row_stride, int own_key) {
-  const unsigned own_lane = opaque_lane(), chunk = own_lane % 8;
+// Loads one box of a work tile's Q or dO. Nothing reads it again, so it should leave L2 before any key does.
+MAGI_DEVICE void stream_box(void* box, const CUtensorMap& map, RowRange range, int number, Mbarrier& barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared_address(box)),
+      "l"(&map), "r"(shared_address(&barrier)), MAGI_TILE_COORDINATES(range, 0, number), "l"(policy)
+      : "memory");
+}
+
+// The 16 keys that a warp gathers. Eight lanes copy one key's 128 bytes of a box, so a lane has four of the keys.
+struct WarpKeys {
+  int keys[4];
+
+  // Lane i names the key of row i % 16, and -1 gives zeros.
+  MAGI_DEVICE explicit WarpKeys(int own_key) {
+    const unsigned own_lane = opaque_lane();
 #pragma unroll
-  for (int pass = 0; pass < 4; ++pass) {
-    const unsigned within = 4 * pass + own_lane / 8;
-    const int key = __shfl_sync(kAllLanes, own_key, within);
-    const uint16_t* const source = k + unsigned(max(key, 0)) * row_stride + first_box * kBoxColumns + 8 * chunk;
-    const uint32_t target = shared_address(tile.boxes[first_box]) + (row + within) * 128 + (chunk ^ within % 8) * 16;
+    for (int pass = 0; pass < 4; ++pass) keys[pass] = __shfl_sync(kAllLanes, own_key, 4 * pass + own_lane / 8);
+  }
+
+  // Starts to copy them into the tile's rows from `row` on: `kBoxes` of their boxes, from `first_box` on.
+  template <int kBoxes, int kColumns>
+  MAGI_DEVICE void gather(SmemTile<kKeys, kColumns>& tile, int row, int first_box, const uint16_t* k,
+                          int64_t row_stride) const {
+    const unsigned own_lane = opaque_lane(), chunk = own_lane % 8;
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + box * tile.kBoxBytes),
-                   "l"(source + box * kBoxColumns), "r"(key < 0 ? 0 : 16)
-                   : "memory");
+    for (int pass = 0; pass < 4; ++pass) {
+      const unsigned within = 4 * pass + own_lane / 8;
+      const int key = keys[pass];
+      const uint16_t* const source = k + unsigned(max(key, 0)) * row_stride + first_box * kBoxColumns + 8 * chunk;
+      const uint32_t target = shared_address(tile.boxes[first_box]) + (row + within) * 128 + (chunk ^ within % 8) * 16;
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + box * tile.kBoxBytes),
+                     "l"(source + box * kBoxColumns), "r"(key < 0 ? 0 : 16)
+                     : "memory");
+      }
     }
   }
-}
+};
 
 // This thread's arrival, once the copies that it has started are done.
 MAGI_DEVICE void arrive_after_copies(Mbarrier& barrier) {

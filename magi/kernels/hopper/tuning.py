@@ -114,4 +114,4 @@ PANEL_TILES, MOST_CHUNK_HEADS = 64, 32
 GATHER_KEY_DIMS, GATHER_VALUE_DIM = (576, 512), 512
 # Bytes of one key head's k above which forward prefetches its keys into L2, and of its fp32 sums above which backward's
 # CTAs sweep them together.
-PREFETCH_ABOVE, SWEEP_ABOVE = 24 << 20, 24 << 20
+PREFETCH_ABOVE, SWEEP_ABOVE = 60 << 20, 24 << 20
