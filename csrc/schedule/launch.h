@@ -81,4 +81,11 @@ struct PickedArguments {
 
 void launch_build_picked(const PickedArguments& arguments, cudaStream_t stream);
 
+// Fails an assert unless each of the `count` picks is -1 or below `blocks`.
+void launch_check_picks(const int* indices, int64_t count, int blocks, cudaStream_t stream);
+
+// `indices` is [rows, samples, picks]. Fills `listed`, [samples, blocks], with 1 where a sample picks a block, else 0.
+void launch_list_blocks(const int* indices, int64_t rows, int samples, int64_t picks, int blocks, int* listed,
+                        cudaStream_t stream);
+
 }  // namespace magi

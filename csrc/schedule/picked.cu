@@ -1,16 +1,19 @@
 // Builds a TileSchedule from `indices`: the steps of the mask's own schedule whose key block is listed for their query
 // tile, for each mask head. magi/kernels/schedule/picked.py has the whole, and picked_torch.py the reference.
 //
+//   check_picks    A thread takes one pick, and asserts that it is in range.
+//   list_blocks    A thread takes one pick, and notes that its block is in use. The 8-bit scales need that.
 //   mark_picks     A thread takes one pick of one query tile, and sets its bit. A repeat sets the same bit.
 //   keep_picked    A warp takes one descriptor in one mask head. It walks the mask's runs twice, a lane a tile: to
-//   count
-//                  the steps whose bit is set, and after reserving that many runs, to write them.
+//                  count the steps whose bit is set, and after reserving that many runs, to write them.
 //
 // A row of bits belongs to the outer side, so the lanes read neighbouring bits, and inverting the lists costs nothing
 // more. Where a descriptor's runs lie varies between calls. Their order does not, so neither do the results.
+#undef NDEBUG  // Bad picks must fail in a release build too.
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <cassert>
 
 #include "common/error.h"
 #include "schedule/launch.h"
@@ -34,6 +37,25 @@ __device__ Bit bit_of(const PickedArguments& arguments, int mask_head, int query
 
 __device__ int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ int64_t threads_in_grid() { return int64_t{gridDim.x} * blockDim.x; }
+
+__global__ void check_picks(const int* indices, int64_t count, int blocks) {
+  bool valid = true;
+  for (int64_t index = thread_in_grid(); index < count; index += threads_in_grid())
+    valid &= -1 <= indices[index] && indices[index] < blocks;
+  // One thread of the CTA reports for all, since each would print a line.
+  if (__syncthreads_or(!valid) && threadIdx.x == 0)
+    assert(!"magi: each entry of indices must be -1, or the number of a key block");
+}
+
+__global__ void list_blocks(const int* indices, int64_t count, int samples, int64_t picks, int blocks, int* listed) {
+  for (int64_t index = thread_in_grid(); index < count; index += threads_in_grid()) {
+    const int block = indices[index];
+    if (block < 0 || block >= blocks) continue;
+    // Many threads have the same block, and reading it first spares most of them the store.
+    int& own = listed[(samples > 1 ? index / picks % samples : 0) * blocks + block];
+    if (!own) own = 1;
+  }
+}
 
 __global__ void mark_picks(const PickedArguments arguments) {
   const int64_t row_size = int64_t{arguments.mask_heads} * arguments.picks;
@@ -85,19 +107,30 @@ __global__ void keep_picked(const PickedArguments arguments) {
   }
 }
 
-void launch(void (*kernel)(PickedArguments), int64_t threads, const PickedArguments& arguments, cudaStream_t stream) {
+void launch(auto kernel, int64_t threads, cudaStream_t stream, const auto&... arguments) {
   if (threads == 0) return;
   cudaLaunchConfig_t config{};
   config.gridDim = unsigned(std::min<int64_t>((threads + kThreads - 1) / kThreads, kMostCtas));
   config.blockDim = kThreads, config.stream = stream;
-  check(cudaLaunchKernelEx(&config, kernel, arguments), "launch the builder of picked tiles");
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a pass over the picks");
 }
 
 }  // namespace
 
 void launch_build_picked(const PickedArguments& arguments, cudaStream_t stream) {
-  launch(mark_picks, int64_t{arguments.query_tiles} * arguments.mask_heads * arguments.picks, arguments, stream);
-  launch(keep_picked, int64_t{arguments.count} * arguments.mask_heads * 32, arguments, stream);
+  launch(mark_picks, int64_t{arguments.query_tiles} * arguments.mask_heads * arguments.picks, stream, arguments);
+  launch(keep_picked, int64_t{arguments.count} * arguments.mask_heads * 32, stream, arguments);
+}
+
+void launch_check_picks(const int* indices, int64_t count, int blocks, cudaStream_t stream) {
+  launch(check_picks, count, stream, indices, count, blocks);
+}
+
+void launch_list_blocks(const int* indices, int64_t rows, int samples, int64_t picks, int blocks, int* listed,
+                        cudaStream_t stream) {
+  const int64_t count = rows * samples * picks;
+  if (blocks) check(cudaMemsetAsync(listed, 0, sizeof(int) * samples * blocks, stream), "clear the list of blocks");
+  launch(list_blocks, count, stream, indices, count, samples, picks, blocks, listed);
 }
 
 }  // namespace magi

@@ -1,4 +1,4 @@
-// What magi/kernels/schedule/picked.py calls. It has checked the tensors and allocated the results.
+// What magi/kernels/picks.py and schedule/picked.py call. They have checked the tensors and allocated the results.
 #include <stdexcept>
 
 #include "common/tensors.h"
@@ -34,8 +34,22 @@ void build_picked(Tensor indices, Tensor query_blocks, Tensor key_blocks, int bl
                       scope.stream);
 }
 
+void check_picks(Tensor indices, int blocks) {
+  const StreamScope scope(indices);
+  launch_check_picks(data<int>(indices), indices.numel(), blocks, scope.stream);
+}
+
+void list_blocks(Tensor indices, Tensor listed) {
+  const StreamScope scope(listed);
+  const int samples = listed.size(0);
+  launch_list_blocks(data<int>(indices), indices.size(0), samples, indices.size(1) / samples * indices.size(2),
+                     listed.size(1), data<int>(listed), scope.stream);
+}
+
 }  // namespace
 
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(check_picks, check_picks)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(list_blocks, list_blocks)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_picked, build_picked)
 
 }  // namespace magi

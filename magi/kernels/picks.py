@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from magi import core
 from magi.kernels.interface import Options
 from magi.mask import checks
 from magi.mask.slices import LIMIT, Integers, Shape
@@ -98,6 +99,17 @@ def edges_of(options: Options, shape: Shape) -> list[Integers]:
     ]
 
 
+def _counts(options: Options, shape: Shape) -> list[int]:
+    """The numbers of query blocks and of key blocks."""
+    sides = zip(cast("list[int]", options.block), (options.query_edges, options.key_edges), shape, strict=True)
+    return [-(-length // size) if edges is None else edges.numel() - 1 for size, edges, length in sides]
+
+
+def _is_native(indices: Tensor) -> bool:
+    """Whether the kernels of csrc/schedule/picked.cu can read it."""
+    return indices.dtype == torch.int32 and indices.is_contiguous() and core.serves(indices.device)
+
+
 def smallest_block(options: Options) -> int:
     """The size of the query blocks or of the key blocks, whichever is less. For edges it is their blocks' mean."""
     sides = zip(cast("list[int]", options.block), (options.query_edges, options.key_edges), strict=True)
@@ -126,16 +138,18 @@ def check_values(options: Options, shape: Shape, batch: int = 1, own_queries: in
 
     The `batch` lies end to end. `own_queries` are those of this rank, under a plan.
     """
-    indices, edges = cast("Tensor", options.indices), edges_of(options, shape)
+    indices, (rows, blocks) = cast("Tensor", options.indices), _counts(options, shape)
     check_edges(options, shape)
 
-    rows, what = len(edges[0]) - 1, f"query block of the mask's {shape[0]} queries"
+    what = f"query block of the mask's {shape[0]} queries"
     if own_queries is not None and options.by_token:
         rows, what = own_queries, "query that the plan gives this rank"
-    if len(indices) != rows * batch:
+    if indices.shape[0] != rows * batch:
         raise ValueError(f"indices has {len(indices) // batch} rows; it must have {rows}, one for each {what}")
 
-    blocks = len(edges[1]) - 1
+    if _is_native(indices):
+        core.core().check_picks(indices, blocks)
+        return
     if not indices.is_cpu and indices.numel():
         indices = torch.stack(indices.aminmax())  # One pass over the table, where the test below would take three.
     valid, rule = indices.clamp(-1, blocks - 1) == indices, f"-1, or the number of a key block, below {blocks}"
@@ -162,7 +176,11 @@ def end_to_end(options: Options, shape: Shape, batch: int) -> Options:
 
 def listed_blocks(options: Options, shape: Shape, samples: int = 1) -> Tensor:
     """`Options.listed_blocks`, for this device's `indices`."""
-    indices, blocks = cast("Tensor", options.indices), len(edges_of(options, shape)[1]) - 1
+    indices, blocks = cast("Tensor", options.indices), _counts(options, shape)[1]
+    if _is_native(indices):
+        listed = indices.new_empty(samples, blocks)
+        core.core().list_blocks(indices, listed)
+        return listed
     by_sample = torch.unflatten(indices, 1, (samples, indices.shape[1] // samples)).transpose(0, 1).flatten(1)
     return indices.new_zeros(samples, 1 + blocks).scatter_(1, by_sample.long() + 1, 1)[:, 1:].contiguous()
 

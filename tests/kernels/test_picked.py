@@ -11,7 +11,7 @@ import torch
 
 import magi
 from magi import Mask
-from magi.kernels import hopper, select, triton
+from magi.kernels import hopper, picks, select, triton
 from magi.kernels.hopper import launches, tuning
 from magi.kernels.interface import Options
 from magi.kernels.picks import with_picks
@@ -265,3 +265,25 @@ def test_one_compiled_graph_serves_all_picks(target):
         with torch._dynamo.config.patch(error_on_recompile=seed > 0):
             results = oracle.differentiate(lambda *x, indices=indices: compiled(*x, indices), *tensors)
         oracle.check(results, *tensors[:3], oracle.picked(LONG.to_dense(), 4, indices, 128), *tensors[3:])
+
+
+@pytest.mark.parametrize(("samples", "rows", "count"), [(1, 3, 5), (3, 3, 2), (2, 3, 0), (2, 0, 4), (2, 90, 3)])
+def test_the_kernel_lists_the_blocks_that_each_sample_picks(gpu, samples, rows, count):
+    indices = torch.randint(-1, 700, (rows, 2 * samples, count), generator=torch.Generator().manual_seed(0))
+    options = Options(1.0, indices=indices.int().to(gpu), block=[10, 10])
+    picks.check_values(options, (10 * rows, 6995))
+    listed = picks.listed_blocks(options, (10 * rows, 6995), samples)
+    for sample, own in enumerate(listed.tolist()):
+        wanted = set(indices[:, 2 * sample : 2 * sample + 2].flatten().tolist())
+        assert own == [int(block in wanted) for block in range(700)]
+
+
+@pytest.mark.parametrize("bad", [-2, 7, 2**31 - 1])
+def test_a_bad_pick_fails_the_kernels_assert(bad):
+    indices = torch.tensor([-1, 0, 6], dtype=torch.int32).repeat(5, 40, 1)
+    options = Options(1.0, indices=indices, block=[10, 10])
+    with Gpu():
+        picks.check_values(options, (50, 61))
+        indices[4, 39, 1] = bad
+        with pytest.raises(RuntimeError, match="each entry of indices must be -1"):
+            picks.check_values(options, (50, 61))
