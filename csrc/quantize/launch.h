@@ -24,7 +24,7 @@ struct Keys {
 // Neighbouring keys of one document, and rows of statistics to combine. A target is a row of the scales or, if it is
 // negative, row ~target of the statistics.
 struct Chunk {
-  int start, stop, seen, target;
+  int start, stop, target;
 };
 struct Combine {
   int first, stop, target;

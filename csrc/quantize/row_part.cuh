@@ -6,37 +6,42 @@
 namespace magi {
 
 constexpr int kPassThreads = 256;
-constexpr int kOwn = 16;  // The values of a row that a thread has: 8 neighbours in each half of the row.
 
-union Packed {
-  uint32_t pairs[kOwn / 2];
-  uint4 halves[2];
-};
-
-// A thread's part of a row. The kLanes threads of a row are neighbours.
-template <int kDim>
+// kOwn values of a row, as neighbours in each of its halves. The kLanes threads of a row are neighbours too.
+//
+// With 32 values, a thread does the work of two neighbours with 16, in the same order. So it gets the same bits with
+// fewer shuffles, but needs more registers.
+template <int kDim, int kValues = 16>
 struct Part {
-  static constexpr int kLanes = kDim / kOwn, kRows = kPassThreads / kLanes;
+  static constexpr int kOwn = kValues, kLanes = kDim / kOwn, kRows = kPassThreads / kLanes;
   float values[kOwn];
 
-  MAGI_DEVICE static int column(int i) { return i / 8 * (kDim / 2) + threadIdx.x % kLanes * 8 + i % 8; }
+  union Packed {
+    uint32_t pairs[kOwn / 2];
+    uint4 eights[kOwn / 8];
+  };
+  struct Bytes {
+    uint32_t words[kOwn / 4];
+  };
 
-  MAGI_DEVICE static const uint16_t* row_at(const RowTensor& tensor, int64_t row, int head) {
-    return static_cast<uint16_t*>(tensor.data) + row * tensor.row_stride + head * tensor.head_stride;
+  MAGI_DEVICE static int column(int i, int thread) {
+    return i / 8 % 2 * (kDim / 2) + thread * (kOwn / 2) + i / 16 * 8 + i % 8;
   }
+  MAGI_DEVICE static int column(int i) { return column(i, threadIdx.x % kLanes); }
 
-  MAGI_DEVICE static void prefetch(const RowTensor& tensor, int64_t row, int head) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(tensor, row, head) + threadIdx.x % kLanes * kOwn));
-  }
-
-  // Zeros unless `wanted`.
-  MAGI_DEVICE static Packed fetch(const RowTensor& tensor, int64_t row, int head, bool wanted) {
-    const uint16_t* const first = row_at(tensor, row, head);
-    Packed packed{};
+  // Into L2, a sector of 32 bytes at a time.
+  MAGI_DEVICE static void prefetch(const uint16_t* row) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (wanted) packed.halves[half] = __ldg(reinterpret_cast<const uint4*>(first + column(8 * half)));
-    }
+    for (int i = 0; i < kOwn; i += 16)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + (threadIdx.x % kLanes * 16 + i * kLanes)));
+  }
+
+  MAGI_DEVICE static Packed fetch(const uint16_t* row) {
+    const uint16_t* const first = row + column(0);
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 8)
+      packed.eights[i / 8] = __ldg(reinterpret_cast<const uint4*>(first + column(i, 0)));
     return packed;
   }
 
@@ -51,13 +56,7 @@ struct Part {
   }
 
   // One of a document's scales by channel.
-  MAGI_DEVICE static Part load(const uint16_t* scales, int which) {
-    Packed packed;
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      packed.halves[half] = __ldg(reinterpret_cast<const uint4*>(scales + which * kDim + column(8 * half)));
-    return widen(packed, kBf16);
-  }
+  MAGI_DEVICE static Part load(const uint16_t* scales, int which) { return widen(fetch(scales + which * kDim), kBf16); }
 
   // Of the whole row.
   MAGI_DEVICE float amax() const {
@@ -71,8 +70,12 @@ struct Part {
   }
 
   MAGI_DEVICE void rotate() {
+    // A channel's sign is a product over pairs of its six lowest bits. Taking out a constant pair saves registers.
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) values[i] *= is_flipped(column(i)) ? -1.f : 1.f;
+    for (int i = 0; i < kOwn; ++i) {
+      const float sign = is_flipped(column(i / 4 * 4) % 64) ? -1.f : 1.f;
+      values[i] *= i % 4 == 3 ? -sign : sign;
+    }
     butterflies<1>(values);
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -82,15 +85,36 @@ struct Part {
     }
   }
 
-  MAGI_DEVICE void store(uint8_t* row, bool integers, float factor) const {
-    uint32_t words[kOwn / 4];
+  MAGI_DEVICE Bytes rounded(bool integers, float factor) const {
+    Bytes bytes;
 #pragma unroll
     for (int i = 0; i < kOwn; i += 4)
-      words[i / 4] = pack_bytes(integers, {values[i], values[i + 1], values[i + 2], values[i + 3]}, factor);
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      *reinterpret_cast<uint2*>(row + column(8 * half)) = {words[2 * half], words[2 * half + 1]};
+      bytes.words[i / 4] = pack_bytes(integers, {values[i], values[i + 1], values[i + 2], values[i + 3]}, factor);
+    return bytes;
   }
+
+  MAGI_DEVICE static void store(uint8_t* row, const Bytes& bytes) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint8_t* const first = row + column(0) + half * (kDim / 2);
+      const uint32_t* const words = bytes.words + 2 * half;
+      if constexpr (kOwn == 16) {
+        *reinterpret_cast<uint2*>(first) = {words[0], words[1]};
+      } else {
+        *reinterpret_cast<uint4*>(first) = {words[0], words[1], words[4], words[5]};
+      }
+    }
+  }
+};
+
+// The rows of one head.
+struct HeadRows {
+  const uint16_t* first;
+  int64_t stride;
+
+  MAGI_DEVICE HeadRows(const RowTensor& tensor, int head)
+      : first(static_cast<uint16_t*>(tensor.data) + head * tensor.head_stride), stride(tensor.row_stride) {}
+  MAGI_DEVICE const uint16_t* operator[](unsigned row) const { return first + row * stride; }
 };
 
 }  // namespace magi

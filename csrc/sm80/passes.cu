@@ -91,18 +91,18 @@ __global__ __launch_bounds__(kThreads) void quantize_queries(RowTensor q, int64_
   const int head = row % q.heads, document = token < tokens ? documents[token] : 0;
   const uint16_t* const own =
       scales + (int64_t{document} * key_heads + head / (q.heads / key_heads)) * scales_size(kDim);
-  Own part = Own::widen(Own::fetch(q, token, head, document), q.type);
+  Own part = Own::widen(document ? Own::fetch(HeadRows(q, head)[token]) : typename Own::Packed{}, q.type);
   part.rotate();
 
   const Own mean = Own::load(own, kKeyMean);
   float offset = 0;
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) offset = fmaf(part.values[i], mean.values[i], offset);
+  for (int i = 0; i < Own::kOwn; ++i) offset = fmaf(part.values[i], mean.values[i], offset);
 #pragma unroll
   for (int distance = 1; distance < Own::kLanes; distance *= 2) offset += __shfl_xor_sync(kAllLanes, offset, distance);
   const float own_unit = unit(part.amax(), integers);
   if (token >= tokens) return;
-  part.store(bytes + row * kDim, integers, 1 / own_unit);
+  Own::store(bytes + row * kDim, part.rounded(integers, 1 / own_unit));
   if (threadIdx.x % Own::kLanes == 0)
     terms[row] = {own_unit * unit(key_reach(own, kDim), integers) / kDim, offset / kDim};
 }
@@ -130,8 +130,8 @@ void launch_postprocess_backward(DqAccumulator sums, RowTensor dq, int64_t token
 void launch_quantize_queries(RowTensor q, int64_t tokens, const uint16_t* scales, const int* documents, int key_heads,
                              bool integers, uint8_t* bytes, RowTerms* terms, cudaStream_t stream) {
   const auto kernel = q.columns == 64 ? quantize_queries<64> : quantize_queries<128>;
-  kernel<<<blocks_for(tokens * q.heads * q.columns / kOwn), kThreads, 0, stream>>>(q, tokens, scales, documents,
-                                                                                   key_heads, integers, bytes, terms);
+  kernel<<<blocks_for(tokens * q.heads * q.columns / Part<64>::kOwn), kThreads, 0, stream>>>(
+      q, tokens, scales, documents, key_heads, integers, bytes, terms);
   check(cudaGetLastError(), "launch the quantisation of q");
 }
 

@@ -194,5 +194,7 @@ void launch_redo_backward(const RedoInputs& inputs, SharedRows queries, SharedRo
 
 void launch_tile_keys(KeyBytes by_key, KeyBytes by_tile, const int* edges, int tiles, int heads, int dim,
                       cudaStream_t stream);
+void launch_quantize_tiles(Keys keys, const uint16_t* scales, const bool* is_short, KeyBytes by_tile, const int* edges,
+                           int tiles, cudaStream_t stream);
 
 }  // namespace magi

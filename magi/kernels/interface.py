@@ -205,8 +205,12 @@ class Quantizer(Protocol):
     A *target* is a row of `scales` or, if negative, the inverse `~row` of a row of `statistics`.
     """
 
+    # If not None, it opens a pass that takes k and v themselves, and rounds them as it lays them out for its kernel.
+    # That is faster where they go to no other rank. After the scales come the keys' rows in them, and `short`.
+    rounding_forward: Callable[[Tensor, Stages, Options, Scales, Tensor, Tensor], Forward] | None
+
     def measure(self, k: Tensor, v: Tensor, rows: Tensor, chunks: Tensor, scales: Tensor, statistics: Tensor) -> None:
-        """Fills the target of each chunk of keys, `(start, stop, keys seen, target)`. An unseen key has row 0."""
+        """Fills the target of each chunk of keys, `(start, stop, target)`. An unseen key has row 0."""
 
     def combine(self, parts: Tensor, combines: Tensor, scales: Tensor, statistics: Tensor) -> None:
         """Fills the target of each `(first, stop, target)` from those rows of the statistics `parts`."""

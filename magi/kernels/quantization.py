@@ -15,7 +15,7 @@ Before a kernel runs, the keys of each tile are rounded again to their largest k
 so that it can share a tile.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -58,44 +58,49 @@ def start_quantized(
     options: Options,
     complete: Complete | None = None,
 ) -> tuple[Forward, tuple[Tensor, ...]]:
-    """A forward pass for q, k and v, and what its stages take of each key: k and v in bytes, and the key scales."""
-    (q, k, v), quantizer = tensors, cast("Quantizer", backend)
-    dtype, listed = BYTES[cast("str", options.quantize)], options.listed_blocks
-    if listed is None:
-        scales, *keys = _quantize(quantizer, documents, k, v, dtype, complete)
-    else:
-        # Samples leave out different keys, and the tables are for all heads. So each is quantized by itself.
-        envelope = envelope_of(stages, options)
-        (blocks,) = envelope.uploaded("own key blocks", k.device, lambda: envelope.key_blocks[:1])
-        samples = [
-            _quantize(quantizer, _only(documents, seen), own_k, own_v, dtype, complete)
-            for seen, own_k, own_v in zip(listed[:, blocks], *(x.chunk(len(listed), 1) for x in (k, v)), strict=True)
-        ]
-        scales, *keys = (torch.cat(parts, 1) if len(parts) > 1 else parts[0] for parts in zip(*samples, strict=True))
-    return quantizer.quantized_forward(q, stages, options, Scales(scales, documents.query_rows)), tuple(keys)
+    """A forward pass for q, k and v, and what its stages take of each key.
+
+    That is k and v in bytes, and the key scales. With no `complete` the keys stay on this device, and the pass may take
+    k and v as they are.
+    """
+    (q, k, v), quantizer, rows = tensors, cast("Quantizer", backend), _key_rows(stages, documents, options)
+    if quantizer.rounding_forward and complete is None and len(rows) == len(stages.k_lens) == 1:
+        scales = Scales(_measure(quantizer, documents, rows[0], k, v, None), documents.query_rows)
+        return quantizer.rounding_forward(q, stages, options, scales, rows[0], documents.short), (k, v)
+
+    # Samples leave out different keys, and a key's row is for all heads. So each is quantized by itself.
+    dtype, results = BYTES[cast("str", options.quantize)], []
+    samples = zip(rows, k.chunk(len(rows), 1), v.chunk(len(rows), 1), strict=True) if rows[1:] else [(rows[0], k, v)]
+    for own_rows, own_k, own_v in samples:
+        table = _measure(quantizer, documents, own_rows, own_k, own_v, complete)
+        results.append((table, *quantizer.quantize_keys(own_k, own_v, Scales(table, own_rows), documents.short, dtype)))
+    table, *keys = (torch.cat(parts, 1) if len(parts) > 1 else parts[0] for parts in zip(*results, strict=True))
+    return quantizer.quantized_forward(q, stages, options, Scales(table, documents.query_rows)), tuple(keys)
 
 
-def _quantize(
-    quantizer: Quantizer, documents: DocumentTables, k: Tensor, v: Tensor, dtype: torch.dtype, complete: Complete | None
-) -> tuple[Tensor, ...]:
-    """The table of scales, and then what `Quantizer.quantize_keys` returns."""
-    _, key_rows, short, chunks, combines, *counts = documents
+def _key_rows(stages: Stages, documents: DocumentTables, options: Options) -> Sequence[Tensor]:
+    """For each of the samples that lie side by side: each key's row in the scales, or 0 if no query lists its block."""
+    if options.listed_blocks is None:
+        return [documents.key_rows]
+    envelope = envelope_of(stages, options)
+    (blocks,) = envelope.uploaded("own key blocks", documents.key_rows.device, lambda: envelope.key_blocks[:1])
+    return options.listed_blocks.index_select(1, blocks).mul_(documents.key_rows).unbind()
+
+
+def _measure(
+    quantizer: Quantizer, documents: DocumentTables, rows: Tensor, k: Tensor, v: Tensor, complete: Complete | None
+) -> Tensor:
+    """The table of scales."""
     _, heads, dim = k.shape
-    scales = k.new_empty(len(short), heads, 2 * dim + 8, dtype=torch.bfloat16)
-    parts, spanning = (k.new_empty(count, heads, STATISTICS, dim, dtype=torch.float32) for count in counts)
-    quantizer.measure(k, v, key_rows, chunks, scales, parts)
-    quantizer.combine(parts, combines, scales, spanning)
+    scales = k.new_empty(documents.short.numel(), heads, 2 * dim + 8, dtype=torch.bfloat16)
+    parts = k.new_empty(documents.parts, heads, STATISTICS, dim, dtype=torch.float32)
+    # With no other rank, every combine's target is in the scales.
+    spanning = parts if complete is None else parts.new_empty(documents.spanning, heads, STATISTICS, dim)
+    quantizer.measure(k, v, rows, documents.chunks, scales, parts)
+    quantizer.combine(parts, documents.combines, scales, spanning)
     if complete is not None:
         complete(quantizer, spanning, scales)
-    return scales, *quantizer.quantize_keys(k, v, Scales(scales, key_rows), short, dtype)
-
-
-def _only(documents: DocumentTables, seen: Tensor) -> DocumentTables:
-    """The tables in which the keys with a 0 in `seen` are unseen too."""
-    key_rows, chunks = documents.key_rows * seen, documents.chunks.clone()
-    before = torch.nn.functional.pad((key_rows > 0).cumsum(0), (1, 0))
-    chunks[:, 2] = before[chunks[:, 1]] - before[chunks[:, 0]]
-    return documents._replace(key_rows=key_rows, chunks=chunks)
+    return scales
 
 
 class HostDocuments:
@@ -122,22 +127,19 @@ class HostDocuments:
         counts = -(-lengths // (lengths // CHUNKS).clip(SHORTEST_CHUNK, LONGEST_CHUNK))
         owner, rank = expand(counts)
         starts, stops = (keys.starts[owner] + lengths[owner] * (rank + end) // counts[owner] for end in (0, 1))
-        seen = np.concatenate([(0,), (key_rows > 0).cumsum()])
 
         # A target is a row of the scales or, inverted, of further statistics. A lone chunk needs no combining.
         spans = np.isin(keys.documents, self._spanning)
         direct = (counts == 1) & ~spans
         targets = np.where(spans, ~self._spanning.searchsorted(keys.documents), self.rows(keys.documents))
         combined = ~direct[owner]
-        chunks = stack(
-            starts, stops, seen[stops] - seen[starts], np.where(combined, -combined.cumsum(), targets[owner])
-        )
+        chunks = stack(starts, stops, np.where(combined, -combined.cumsum(), targets[owner]))
         self._parts = int(combined.sum())
         self._tables = [
             query_rows,
             key_rows,
             np.append(False, whole.documents.short[self._documents]),
-            np.concatenate([[(0, 0, 0, 0)], chunks], dtype=np.int32),
+            np.concatenate([[(0, 0, 0)], chunks], dtype=np.int32),
             combine_list(targets[owner][combined]),
         ]
 
@@ -172,7 +174,7 @@ def varlen_documents(sequences: Sequences) -> DocumentTables:
     )
     part_stops = parts.cumsum(0)
     targets = torch.where(parts[owner] > 0, ~((part_stops - parts)[owner] + rank), owner) * real
-    chunks = torch.stack([first, stop, stop - first, targets], dim=1).int()
+    chunks = torch.stack([first, stop, targets], dim=1).int()
     combines = torch.stack([part_stops - parts, part_stops, own * (parts > 0)], dim=1).int()
     short = torch.cat([zero.bool(), sequences.short()])
     return DocumentTables(rows[0], rows[1], short, chunks, combines, 2 * (k_len // SHORTEST_CHUNK), 0)

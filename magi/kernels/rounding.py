@@ -20,8 +20,8 @@ def measure(k: Tensor, v: Tensor, rows: Tensor, chunks: Tensor, scales: Tensor, 
     )
     amax = torch.maximum(highest, lowest).amax(2, keepdim=True)
     weight = (amax > 0) / _bounded(amax).square()
-    weights = (weight * chunks[:, 2, None, None]).expand_as(total)
-    _store(torch.stack([total * weight, weights, highest, lowest, values], dim=2), chunks[:, 3], scales, statistics)
+    weights = (weight * _reduced((~unseen).float(), "sum", chunks)).expand_as(total)
+    _store(torch.stack([total * weight, weights, highest, lowest, values], dim=2), chunks[:, 2], scales, statistics)
 
 
 def combine(parts: Tensor, combines: Tensor, scales: Tensor, statistics: Tensor) -> None:

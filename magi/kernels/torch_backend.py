@@ -190,6 +190,7 @@ def paged_forward(q: Tensor, k: Tensor, v: Tensor, requests: Requests, options: 
 
 
 forward, backward, quantized_forward = Forward, Backward, QuantizedForward
+rounding_forward = None
 measure, combine, quantize_keys = rounding.measure, rounding.combine, rounding.quantize_keys
 
 

@@ -11,6 +11,7 @@ from magi.kernels.schedule.picked import block_refusal
 from magi.kernels.schedule.stages import Stages
 
 forward, quantized_forward = passes.Forward, passes.QuantizedForward
+rounding_forward = None
 
 
 def backward(
@@ -32,4 +33,5 @@ __all__ = [
     "quantize_keys",
     "quantized_forward",
     "refusal",
+    "rounding_forward",
 ]

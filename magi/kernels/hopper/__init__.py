@@ -6,14 +6,14 @@ from magi.kernels import interface
 from magi.kernels.hopper.gather import GatherBackward, GatherForward
 from magi.kernels.hopper.library import PERSISTENT, SERVES, block_refusal, refusal
 from magi.kernels.hopper.paged import SERVES_WITH_PAGES, paged_forward
-from magi.kernels.hopper.passes import Backward, Forward, QuantizedForward
+from magi.kernels.hopper.passes import Backward, Forward, QuantizedForward, RoundingForward
 from magi.kernels.hopper.tuning import is_wide
 from magi.kernels.hopper.wide import WideBackward, WideForward
 from magi.kernels.interface import Options
 from magi.kernels.quantizer import combine, measure, quantize_keys
 from magi.kernels.schedule.stages import Stages
 
-quantized_forward = QuantizedForward
+quantized_forward, rounding_forward = QuantizedForward, RoundingForward
 
 
 def forward(q: Tensor, v_dim: int, stages: Stages, options: Options) -> interface.Forward:
@@ -43,4 +43,5 @@ __all__ = [
     "quantize_keys",
     "quantized_forward",
     "refusal",
+    "rounding_forward",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from magi.core import sm90
 from magi.kernels.hopper import launches, quantizer, tile64
 from magi.kernels.hopper.tuning import BACKWARD_QUERIES, CONSUMER_WARPS, FORWARD_QUERIES, KernelShape, shape_for
-from magi.kernels.interface import Options, Pair, Scales, SmMargin
+from magi.kernels.interface import BYTES, Options, Pair, Scales, SmMargin
 from magi.kernels.operands import clear_padding, readable, without_padding
 from magi.kernels.schedule.picked import narrowed
 from magi.kernels.schedule.stages import Stages
@@ -72,6 +72,23 @@ class QuantizedForward(Forward):
         keys = *keys[:2], without_padding(keys[2], schedule.padding_keys)  # They may be another document's keys.
         # With several stages, transfers still read k.
         k, v, tile_scales = quantizer.tile_keys(keys, schedule.k_edges, self.shape.keys, in_place=alone)
+        self._launch(stage, k, v, (*self.scales, tile_scales), margin)
+
+
+class RoundingForward(QuantizedForward):
+    """Of one stage, whose k and v are not bytes yet."""
+
+    def __init__(
+        self, q: Tensor, stages: Stages, options: Options, scales: Scales, key_rows: Tensor, short: Tensor
+    ) -> None:
+        super().__init__(q, stages, options, scales)
+        self.key_rows, self.short = key_rows, short
+
+    def run(self, stage: int, *keys: Tensor, margin: SmMargin | None = None) -> None:
+        (k, v), dtype = keys, BYTES[cast("str", self.options.quantize)]
+        schedule = self._schedule(stage, k)
+        scales = Scales(self.scales.table, without_padding(self.key_rows, schedule.padding_keys))
+        k, v, tile_scales = quantizer.quantize_tiles(k, v, scales, self.short, dtype, schedule.k_edges, self.shape.keys)
         self._launch(stage, k, v, (*self.scales, tile_scales), margin)
 
 
