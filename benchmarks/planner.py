@@ -25,8 +25,8 @@ from workloads import TOKENS, Workload
 
 HEADS, HEAD_DIM, NODE_SIZE, CHUNK = (64, 8), 128, 8, 1024
 # An *iteration* of a kernel's main loop computes one tile. Starting on a tile of queries in forward, and on a tile of
-# keys in backward, takes as long as this many (from profiles).
-START_ITERATIONS = 0.5, 1
+# keys in backward, takes as long as this many (fitted to simulated ranks on an H200).
+START_ITERATIONS = 1.2, 2.7
 REPEATS = 10
 COLUMNS = (
     "Heaviest rank",

@@ -16,9 +16,9 @@ FILE_VERSION = 1  # Of the file that `magi doctor --save` writes and `Cluster.lo
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """The cost model's rates, and the limits on transfers. The defaults describe H100s with a link to the network each.
+    """The cost model's rates, and the limits on transfers. The defaults describe Hopper GPUs with a network link each.
 
-    The rates steer the planner's choices, and never the result.
+    The rates steer the planner's choices, and never the result. The kernels' are an H200's, at its power limit.
 
     Args:
         forward_tflops: the kernel's rate on visible pairs, counting 4 x head_dim operations a pair and head.
@@ -35,8 +35,8 @@ class Cluster:
         one_queue: whether a GPU's streams share one hardware queue; `None` means if CUDA_DEVICE_MAX_CONNECTIONS is 1.
     """
 
-    forward_tflops: float = 680
-    backward_tflops: float = 580
+    forward_tflops: float = 730
+    backward_tflops: float = 685
     memory_gbps: float = 3000
     node_gbps: float = 270
     network_gbps: float = 27.5

@@ -9,10 +9,11 @@ from magi.planner.settings import Settings
 from magi.planner.timeline import ChunkDurations, ExchangeDurations
 from magi.planner.transfers import Load, transfer_seconds
 
-# A kernel pays for whole tiles, even where few of their pairs are visible, and for starting on each row of tiles. The
-# model charges that as this many further pairs, (forward, backward), for each query that has work in a stage and for
-# each key. The numbers are fitted to the Hopper kernels' schedules.
-QUERY_PAIRS, KEY_PAIRS = (120, 70), (25, 75)
+# A kernel pays for whole tiles, even where few of their pairs are visible, and for each work tile's prologue and
+# epilogue. The model charges that as this many further pairs, (forward, backward), for each query that has work in a
+# stage and for each key. Work tiles, timed on an H200, make up 155 for a query in forward and 175 for a key in
+# backward. The rest is the hidden pairs in the Hopper kernels' partial tiles.
+QUERY_PAIRS, KEY_PAIRS = (250, 70), (25, 215)
 # A tile of a stage takes this much longer than one of a whole mask (measured). A stage has few tiles on one side, so
 # its CTAs share less data in L2 and finish less evenly.
 STAGE_SLOWDOWN = 1.035
