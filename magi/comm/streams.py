@@ -14,20 +14,42 @@ from magi.tensors import capturing
 _observing = ContextVar("observing", default=False)
 
 
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch finds it several times faster by an index than by a device."""
+    return torch.cuda.current_stream(device.index)
+
+
+@contextlib.contextmanager
+def switched_to(stream: torch.cuda.Stream) -> Iterator[None]:
+    """As `torch.cuda.stream`, which spends most of its time on asking what kind of device the machine has."""
+    device = stream.device
+    with torch.cuda.device(device.index):  # `set_stream` would leave the stream's device current.
+        before = current_stream(device)
+        torch.cuda.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.cuda.set_stream(before)
+
+
 @contextlib.contextmanager
 def on_stream(stream: torch.cuda.Stream | None) -> Iterator[torch.cuda.Stream | None]:
     """Makes `stream` current, after making it wait for the work queued on the current stream."""
     if stream is None:
         yield None
         return
-    stream.wait_stream(torch.cuda.current_stream(stream.device))
-    with torch.cuda.stream(stream):
+    stream.wait_stream(current_stream(stream.device))
+    with switched_to(stream):
         yield stream
 
 
 def on_side_stream(x: Tensor) -> contextlib.AbstractContextManager[torch.cuda.Stream | None]:
     """For work that waits for a transfer: runs it on a side stream, so the compute stream is not blocked."""
-    return on_stream(stream_for("waits", x.device, priority=-1) if x.is_cuda else None)
+    return on_stream(side_stream(x.device) if x.is_cuda else None)
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    return stream_for("waits", device, priority=-1)
 
 
 @functools.cache
@@ -82,7 +104,7 @@ class InFlight:
         if self._check:
             self._check()
         if self._stream and self._end:
-            current = torch.cuda.current_stream(self._stream.device)
+            current = current_stream(self._stream.device)
             current.wait_event(self._end)
             self._awaited |= record_stream((*self._results, *self._keep_alive), current)
         return self._results

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
-from magi.comm.streams import stream_for
+from magi.comm.streams import current_stream, stream_for, switched_to
 from magi.comm.transport import Tensors
 from magi.comm.two_level import Wait
 from magi.kernels import latent
@@ -150,10 +150,11 @@ class Executor:
             if not (sms and kernel.beside):
                 send(*kernel.starts)  # Behind a kernel that leaves no SMs, they could not start until it ends.
                 return nullcontext()
+            ends_first = kernel.task in self._ending_first
             if kernel.starts:
-                return margins.starting(x, sms, partial(send, *kernel.starts))
+                return margins.starting(x, sms, partial(send, *kernel.starts), ends_first=ends_first)
             transfers = [in_flight[transfer] for transfer in kernel.beside]
-            return nullcontext(margins.beside(x, sms, transfers, ends_first=kernel.task in self._ending_first))
+            return nullcontext(margins.beside(x, sms, transfers, ends_first=ends_first))
 
         for (stream, exchanging), neighbours in groupby(steps, _context_key):
             with _context(fork if stream is Stream.SECOND else None, exchanging):
@@ -169,6 +170,8 @@ class Executor:
                             pipeline = start(chunk)
                         case Action.PREPARE if pipeline:
                             pipeline.prepare()
+                        case Action.PACK if isinstance(pipeline, ForwardPipeline | BackwardPipeline):
+                            pipeline.pack(stage)
                         case Action.FORWARD | Action.BACKWARD if pipeline:
                             if fork and stream is Stream.SECOND:
                                 fork.attention.lead(fork.main)
@@ -249,7 +252,7 @@ def _fork(attention: Overlapping | None, device: torch.device) -> _Fork | None:
     """Makes the second stream wait for the current one, if the pass can overlap its kernels."""
     if attention is None:
         return None
-    main, second = torch.cuda.current_stream(device), stream_for("a lone stage", device)
+    main, second = current_stream(device), stream_for("a lone stage", device)
     second.wait_stream(main)
     return _Fork(main, second, attention)
 
@@ -261,5 +264,5 @@ def _context_key(step: Step) -> tuple[Stream, bool]:
 
 def _context(fork: _Fork | None, exchanging: bool) -> AbstractContextManager[object]:
     if fork:
-        return torch.cuda.stream(fork.second)
+        return switched_to(fork.second)
     return record_function(PROFILER_RANGE) if exchanging else nullcontext()

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
-from magi.comm.streams import observing_only, on_side_stream
+from magi.comm.streams import current_stream, observing_only, on_stream, side_stream, switched_to
 from magi.comm.two_level import Wait
 from magi.kernels.interface import SmMargin
 
@@ -19,34 +18,40 @@ def beside(x: Tensor, sms: int, transfers: Sequence[Wait], *, ends_first: bool) 
     launch then follows the first, and finds no work left.
     """
     if ends_first:
-        return SmMargin(sms, torch.cuda.current_stream(x.device))
-    with on_side_stream(x):
+        return SmMargin(sms, current_stream(x.device))
+    with on_stream(side := side_stream(x.device)):
         _observe(transfers)
-        return SmMargin(sms, torch.cuda.current_stream(x.device))
+    return SmMargin(sms, side)
 
 
 @contextmanager
-def starting(x: Tensor, sms: int, start: Callable[[], Sequence[Wait]]) -> Iterator[SmMargin]:
-    """Around a kernel between whose two launches `start` queues transfers. Later steps wait for those too.
+def starting(
+    x: Tensor, sms: int, start: Callable[[], Sequence[Wait]], *, ends_first: bool = False
+) -> Iterator[SmMargin]:
+    """Around a kernel between whose two launches `start` queues transfers.
 
-    They start from the side stream, which has waited for all before the kernel, and not for the kernel.
+    They start from the side stream, which has waited for all before the kernel, and not for the kernel. As with
+    `beside`, the second launch and the next step wait for them, unless the kernel `ends_first`. The next step can then
+    start with their last operation, even in one hardware queue.
     """
-    with on_side_stream(x):
-        side = torch.cuda.current_stream(x.device)
+    main, side = current_stream(x.device), side_stream(x.device)
+    side.wait_stream(main)
     outcome: list[BaseException | None] = []
 
     def launched() -> None:
         try:
-            with torch.cuda.stream(side):
-                _observe(start())
+            with switched_to(side):
+                transfers = start()
+                if not ends_first:
+                    _observe(transfers)
             outcome.append(None)
         except BaseException as error:  # Without its second launch, the kernel would not reset its tile counter.
             outcome.append(error)
 
-    yield SmMargin(sms, side, launched)
+    yield SmMargin(sms, main if ends_first else side, launched)
     if not outcome:  # A stage without work launches nothing.
         launched()
-        torch.cuda.current_stream(x.device).wait_stream(side)
+        main.wait_stream(side)
     if error := outcome.pop():
         raise error
 

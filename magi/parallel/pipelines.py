@@ -4,6 +4,7 @@ The order of the calls is that of magi/planner/steps.py. Dropping a pipeline fre
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from magi.kernels import latent
 from magi.kernels.interface import Backend, Forward, Options, Overlapping, SmMargin
 from magi.kernels.ops import Gradients
 from magi.kernels.schedule.stages import HostStages
+from magi.parallel.links import Cast, PackingHops
 from magi.tensors import accumulator_type
 
 
@@ -24,10 +26,17 @@ class _Fetching:
     def __init__(self, hops: Sequence[TwoHops], own: Tensors, v_dim: int) -> None:
         self._hops, self._own, self._v_dim = hops, own, v_dim
         self._keys = _double_buffered(hops, own)
+        self._packed: dict[int, Cast] = {}
+
+    def pack(self, stage: int) -> None:
+        hops = self._hops[stage - 1]
+        assert isinstance(hops, PackingHops), "the routes and the list of steps come from one outline"
+        self._packed[stage] = hops.pack(self._own)
 
     def fetch(self, stage: int) -> Wait:
+        cast = self._packed.pop(stage, None) or partial(self._hops[stage - 1].cast, self._own)
         with record_function(f"magi: fetch stage {stage}"):
-            return self._hops[stage - 1].cast(self._own, self._keys[stage - 1])
+            return cast(self._keys[stage - 1])
 
 
 class ForwardPipeline(_Fetching):

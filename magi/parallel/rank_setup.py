@@ -28,15 +28,15 @@ class RankSetup(NamedTuple):
     def maker(self, *, within_nodes: bool, alone: bool) -> MakeRoute:
         return self.with_options(within_nodes=within_nodes, alone=alone) if self.with_options else self.make_route
 
-    def hops(self, stage: StageRoute, ulysses_size: int, *, relays: bool, alone: bool) -> TwoHops:
+    def hops(self, stage: StageRoute, ulysses_size: int, *, relays: bool, alone: bool, packs: bool = False) -> TwoHops:
         direct = self.maker(within_nodes=not self.stages_cross_nodes, alone=alone)
         relayed = self.maker(within_nodes=True, alone=alone) if relays else None
-        return stage_hops(stage, self.rank % ulysses_size, ulysses_size, direct, relayed)
+        return stage_hops(stage, self.rank % ulysses_size, ulysses_size, direct, relayed, packs=packs)
 
     def connect(self, layout: Layout) -> tuple[list[TwoHops], list[HeadChunk]]:
         """Makes the rank's routes, in the same order on all ranks: each fetched stage's, then each head chunk's."""
-        ulysses_size, alone = layout.head_parallel, layout.outline.moves_queries
-        hops = [self.hops(stage, ulysses_size, relays=layout.relays, alone=alone) for stage in self.stages]
+        ulysses_size, alone, packs = layout.head_parallel, layout.outline.moves_queries, layout.outline.packs
+        hops = [self.hops(stage, ulysses_size, relays=layout.relays, alone=alone, packs=packs) for stage in self.stages]
         _, share_node = context_node(layout.queries.world_size, layout.settings.node_size, ulysses_size)
         exchanging = self.maker(within_nodes=share_node, alone=not layout.pipeline.chunked)
         return hops, head_chunks(layout, self.rank, exchanging)

@@ -42,6 +42,7 @@ class Pipeline(NamedTuple):
     # The pairs of stage 0 that backward runs first, to hide the first fetch. The rest hide the last return.
     early_pairs: float
     chunked: bool = False  # Whether a head exchange goes in head chunks, or all at once.
+    packs: bool = False  # With one queue, whether a fetch's rows are gathered before the kernel that starts it.
 
 
 class CostModel:
@@ -69,13 +70,15 @@ class CostModel:
         """The most that a rank sends or receives in all stages of one pass."""
         return self.most_rows * self.rates.row_bytes
 
-    def _moving(self, row_bytes: float, tensors: int, *, gathered: bool) -> float:
-        """The time to move all rows, were they this wide. The relays' hop follows the direct one."""
-        settings = self.rates.settings
-        return sum(transfer_seconds(settings, hop.times(row_bytes), tensors, gathered=gathered) for hop in self._hops)
+    def _moving(self, row_bytes: float, tensors: int, *, gathered: bool, packed: bool = False) -> float:
+        """The time to move all rows, were they this wide. The direct hop's may be `packed`; the relays' hop follows."""
+        return sum(
+            transfer_seconds(self.rates.settings, hop.times(row_bytes), tensors, gathered=short_runs)
+            for hop, short_runs in zip(self._hops, (gathered and not packed, gathered), strict=False)
+        )
 
-    def _fetching(self, fraction: float) -> float:
-        return self._moving(fraction * self.rates.row_bytes, 2, gathered=True)
+    def _fetching(self, fraction: float, *, packs: bool) -> float:
+        return self._moving(fraction * self.rates.row_bytes, 2, gathered=True, packed=packs)
 
     def _returning(self, fraction: float) -> float:
         widening = 2 if self._cluster.wire == "wide" else 1
@@ -88,8 +91,12 @@ class CostModel:
             # With stages, each head chunk would fetch keys and wait for other ranks, which costs what it saves.
             choices = [Pipeline((), 0, chunked) for chunked in (False, True)[: len(self.rates.head_split.chunks)]]
             return min((sum(play(self.durations(pipeline))), pipeline) for pipeline in choices)[::-1]
+        packing = (False, True) if self._cluster.one_queue else (False,)
+        return min((self._best_stages(stages, rows, packs=packs) for packs in packing), key=lambda timed: timed[1])
+
+    def _best_stages(self, stages: int | None, rows: int, *, packs: bool) -> tuple[Pipeline, float]:
         if stages is not None:
-            pipeline = self.pipeline((1,) * min(stages, rows))
+            pipeline = self.pipeline((1,) * min(stages, rows), packs=packs)
             return pipeline, sum(play(self.durations(pipeline)))
 
         fewest = min(math.ceil(self.most_bytes / self._cluster.buffer_bytes), rows)
@@ -97,9 +104,9 @@ class CostModel:
         for before, size, after in RAMPS:
             # The first and last stages carry some of the rows, so fewer middle ones may fit the buffers.
             full = max(1, fewest - sum(before + after) // size)
-            pipeline = self.pipeline(before + (size,) * full + after)
+            pipeline = self.pipeline(before + (size,) * full + after, packs=packs)
             timed.append((sum(play(self.durations(pipeline))), pipeline))
-            if min(timed) != timed[-1] or self._is_hidden(pipeline.shares):
+            if min(timed) != timed[-1] or self._is_hidden(pipeline):
                 break
 
         # What runs early is missing at the end, where stage 0 hides the last return. So less may be better.
@@ -111,18 +118,22 @@ class CostModel:
             seconds, pipeline = shorter_seconds, shorter
         return pipeline, seconds
 
-    def _is_hidden(self, shares: tuple[int, ...]) -> bool:
+    def _is_hidden(self, pipeline: Pipeline) -> bool:
         """Whether every rank's local work outlasts a stage's transfer, so that finer stages cannot help."""
-        return bool(self._fetching(max(shares) / sum(shares)) <= self.totals.local_pairs.min() * self.pair_seconds[0])
+        longest = self._fetching(max(pipeline.shares) / sum(pipeline.shares), packs=pipeline.packs)
+        return bool(longest <= self.totals.local_pairs.min() * self.pair_seconds[0])
 
-    def pipeline(self, shares: tuple[int, ...]) -> Pipeline:
+    def pipeline(self, shares: tuple[int, ...], *, packs: bool = False) -> Pipeline:
         """With an early part as long as the wait for the first fetch in backward, if that pays for the split."""
-        exposed = self._fetching(shares[0] / sum(shares)) - (0 if self._cluster.one_queue else 2 * self.rates.q_seconds)
-        return Pipeline(shares, exposed / self.pair_seconds[1] if exposed > SPLIT_LAUNCHES * self.rates.launch else 0)
+        preparing = 0 if self._cluster.one_queue else 2 * self.rates.q_seconds
+        exposed = self._fetching(shares[0] / sum(shares), packs=packs) - preparing
+        early_pairs = exposed / self.pair_seconds[1] if exposed > SPLIT_LAUNCHES * self.rates.launch else 0
+        return Pipeline(shares, early_pairs, packs=packs)
 
     def outline(self, pipeline: Pipeline) -> Outline:
         chunks = self.rates.head_split.parts(chunked=pipeline.chunked)
-        return Outline(len(pipeline.shares), len(chunks), pipeline.early_pairs > 0, bool(self._cluster.one_queue))
+        early, one_queue = pipeline.early_pairs > 0, bool(self._cluster.one_queue)
+        return Outline(len(pipeline.shares), len(chunks), early, one_queue, packs=pipeline.packs)
 
     def durations(self, pipeline: Pipeline) -> Durations:
         """Without overlap between kernels. A plan's choices rest on these, since only some calls can overlap."""
@@ -142,7 +153,8 @@ class CostModel:
             early = np.minimum(totals.local_pairs, pipeline.early_pairs) * self.pair_seconds[1]
             backward[0] -= early
             early += SPLIT_LAUNCHES * rates.launch
-        fetching, returning = ({x: timed(x) for x in set(fractions)} for timed in (self._fetching, self._returning))
+        fetching = {fraction: self._fetching(fraction, packs=pipeline.packs) for fraction in set(fractions)}
+        returning = {fraction: self._returning(fraction) for fraction in set(fractions)}
         fetches = [fetching[fraction] for fraction in fractions]
         return Durations(
             outline=self.outline(pipeline),

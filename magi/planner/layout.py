@@ -25,6 +25,8 @@ from magi.planner.traffic import traffic
 # Queries may move if their heads are at most this share of the keys' heads. With more, there is little traffic to save
 # for the price: their partial results are rounded.
 FEW_QUERIES = 0.5
+# A near tie goes to the smaller head split, which exchanges fewer bytes. A larger one must be this many times faster.
+LARGER_SPLIT_GAIN = 1.004
 
 
 class Layout:
@@ -124,7 +126,7 @@ def _fastest_split(mask: Mask, world_size: int, settings: Settings) -> Layout:
         if best and least + (lost / ulysses_size if context_size > 1 else 0) >= best.seconds:
             continue
         layout = Layout(mask, settings, placer.place(context_size, node_size), ulysses_size)
-        if not best or layout.seconds < best.seconds:
+        if not best or layout.seconds * (LARGER_SPLIT_GAIN if ulysses_size > best.head_parallel else 1) < best.seconds:
             best, lost = layout, (layout.seconds - least) * ulysses_size if context_size > 1 else lost
     assert best, "the first split is never skipped"
     return best

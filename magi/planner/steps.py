@@ -35,6 +35,7 @@ class Action(StrEnum):
     JOIN = "join"  # Makes the main stream wait for the second one.
 
     # For each stage:
+    PACK = "pack"  # Gathers the keys and values that this rank sends for it. Without this step, the transport does.
     FETCH = "fetch"  # Starts the transfer of its keys and values.
     FORWARD = "forward"  # The attention kernels.
     BACKWARD = "backward"
@@ -89,6 +90,7 @@ class Outline(NamedTuple):
     early: bool = False  # Whether backward splits stage 0.
     one_queue: bool = False  # Whether all streams share one hardware queue.
     moves_queries: bool = False
+    packs: bool = False  # With one queue, whether each fetch has a `pack` step.
 
 
 @lru_cache(maxsize=32)
@@ -132,7 +134,7 @@ def _listed(
 ) -> tuple[Step, ...]:
     add = partial(_with_queries, kernel) if outline.moves_queries else partial(add_stages, outline)
     steps = _around_chunks(chunks, add)
-    return tuple(_in_one_queue(steps)) if outline.one_queue else steps
+    return tuple(_in_one_queue(steps, packs=outline.packs)) if outline.one_queue else steps
 
 
 def _around_chunks(chunks: Sequence[int], add_stages: Callable[[_StepList], None]) -> tuple[Step, ...]:
@@ -210,13 +212,15 @@ def _with_queries(kernel: Action, steps: _StepList) -> None:
     steps.add(Action.ADD, 1, waits=(steps.task(Action.RETURN, 1),))
 
 
-def _in_one_queue(steps: Sequence[Step]) -> Iterator[Step]:
+def _in_one_queue(steps: Sequence[Step], *, packs: bool) -> Iterator[Step]:
     """The same steps for a GPU that starts all its streams' work in the order in which it was queued.
 
     There, whatever has to wait holds up all behind it. A transfer is a chain of operations that each wait for the one
     before, so a kernel queued behind it would start only as it ends. Hence each transfer is held back, and starts
     right behind the next kernel's launch, on the SM margin. The next kernel then waits for both, so one fetch at a
     time is best, and a second stream gains nothing. Transfers keep their order, which all ranks must share.
+
+    The few SMs of the margin are slow to gather a fetch's rows. With `packs`, all SMs do that before the launch.
     """
     held: list[Task] = []
 
@@ -225,14 +229,24 @@ def _in_one_queue(steps: Sequence[Step]) -> Iterator[Step]:
         del held[: len(taken)]
         return taken
 
-    for task, _, waits, *_ in steps:
+    def packing(transfers: Sequence[Task]) -> list[Task]:
+        return [task._replace(action=Action.PACK) for task in transfers if packs and task.action is Action.FETCH]
+
+    def alone(*tasks: Task) -> list[Step]:
+        return [Step(task, Stream.MAIN, (), ()) for task in tasks]
+
+    steps = [step for step in steps if step.task.action not in (Action.FORK, Action.JOIN)]
+    for i, (task, _, waits, *_) in enumerate(steps):
         if task.action in TRANSFERS:
             held.append(task)
-        elif task.action not in (Action.FORK, Action.JOIN):
-            for awaited in waits:
-                if awaited in held:  # No kernel has come since, to hide it.
-                    yield from (Step(transfer, Stream.MAIN, (), ()) for transfer in through(awaited))
-            starts: tuple[Task, ...] = ()
-            if held and task.action in KERNELS:
-                starts = through(next((transfer for transfer in held if transfer.action is Action.FETCH), held[-1]))
-            yield Step(task, Stream.MAIN, waits, starts, starts)
+            continue
+        # `prepare` has no margin to start a transfer on, but it can run beside the last operation of one ahead of it.
+        for awaited in waits + (steps[i + 1].waits if task.action is Action.PREPARE else ()):
+            if awaited in held:  # No kernel has come since, to hide it.
+                exposed = through(awaited)
+                yield from alone(*packing(exposed), *exposed)
+        starts: tuple[Task, ...] = ()
+        if held and task.action in KERNELS:
+            starts = through(next((transfer for transfer in held if transfer.action is Action.FETCH), held[-1]))
+        yield from alone(*packing(starts))
+        yield Step(task, Stream.MAIN, waits, starts, starts)

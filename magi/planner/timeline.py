@@ -74,11 +74,15 @@ def _play_pass(clock: "_Clock", durations: Durations, steps: Sequence[Step], *, 
     """Returns when the slowest rank is done. Copies and sums are priced in passes through memory."""
     chunks, stages = durations.chunks, durations.outline.stages
 
+    def pack(stage: int) -> None:
+        clock.spend(2 * durations.sent[stage - 1])  # Reads and writes each row.
+
     def send(task: Task, *, behind: bool) -> None:
-        """`behind` a kernel's launch, the rows are packed beside that kernel. A fetch's time then includes that."""
+        """`behind` a kernel's launch, rows that are not yet packed are packed beside it. A fetch's time has that."""
         action, stage, chunk = task
         if action is Action.FETCH:
-            clock.spend(0 if behind else 2 * durations.sent[stage - 1])  # Packing reads and writes each row.
+            if not (behind or durations.outline.packs):
+                pack(stage)
             clock.send(task, durations.fetches[backward][stage - 1])
         elif action is Action.RETURN:
             clock.send(task, durations.returns[backward][stage - 1])
@@ -104,6 +108,8 @@ def _play_pass(clock: "_Clock", durations: Durations, steps: Sequence[Step], *, 
             case Action.FORWARD | Action.BACKWARD:
                 seconds = (durations.backward if backward else durations.forward)[stage]
                 clock.compute(task, seconds if share == 1 else seconds * share)
+            case Action.PACK:
+                pack(stage)
             case Action.ADD:
                 clock.spend(6 * durations.sent[stage - 1])  # Three passes, in fp32.
             case Action.EARLY:

@@ -43,4 +43,5 @@ def transfer_seconds(settings: Settings, load: Load, tensors: int = 1, *, gather
     if settings.transport == "native":  # The network's part and the node's share one stream.
         return launch + network + in_node
     # "auto" leaves the network to torch.distributed, and takes the native transport only where that is faster.
-    return min(on_torch, launch + max(network, in_node) + network_bytes * gathering)
+    both = network + in_node if gathered else max(network, in_node)  # Short runs need the SMs that the network holds.
+    return min(on_torch, launch + both + network_bytes * gathering)

@@ -123,8 +123,9 @@ def beside_transfers(group, device, arguments):
         cases.in_head_chunks(4),
         {"head_parallel": 1, "stages": 4, "node_size": 2, "cluster": cases.SLOW},
         {"head_parallel": 1, "stages": 4, "node_size": 2, "cluster": Cluster(network_gbps=0.01)},
+        {"head_parallel": 1, "stages": 4, "node_size": 2, "cluster": Cluster(network_gbps=0.01, one_queue=True)},
     ],
-    ids=["chunks", "transfers-end-first", "kernels-end-first"],
+    ids=["chunks", "transfers-end-first", "kernels-end-first", "packed-in-one-queue"],
 )
 def test_kernels_beside_transfers_match_one_device(arguments, transport):
     differences = ranks.run(4, beside_transfers, arguments | {"transport": transport}, device="cuda")

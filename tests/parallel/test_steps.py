@@ -15,12 +15,13 @@ from magi import Cluster, Mask
 from magi.comm import streams
 from magi.comm.transport import PendingReduce
 from magi.kernels.interface import Options
-from magi.parallel import margins
+from magi.parallel import links, margins
 from magi.parallel.executor import Executor
 from magi.parallel.rank_setup import RankSetup
 from magi.planner.layout import lay_out
 from magi.planner.settings import checked_settings
 from magi.planner.steps import KERNELS, TRANSFERS, Action, Outline, Stream, Task, backward_steps, forward_steps
+from magi.tensors import take
 from tests.parallel.cases import SLOW, in_head_chunks
 
 SLOW_LINKS = dataclasses.replace(SLOW, node_gbps=2e-3)
@@ -50,16 +51,13 @@ class Recorder:
 
     def cuda_stream(self, name):
         return SimpleNamespace(
-            name=name, device="cpu", wait_stream=lambda other: self.events.append((name, "after", other.name))
+            name=name,
+            device=torch.device("cpu"),
+            wait_stream=lambda other: self.events.append((name, "after", other.name)),
         )
 
-    @contextlib.contextmanager
-    def on(self, stream):
-        before, self.stream = self.stream, stream.name
-        try:
-            yield
-        finally:
-            self.stream = before
+    def set_stream(self, stream):
+        self.stream = stream.name
 
     def make_route(self, runs, receive_counts):
         def start(task, payload):
@@ -111,10 +109,13 @@ def recorder(monkeypatch):
     recorder = Recorder()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: recorder.cuda_stream(recorder.stream))
-    monkeypatch.setattr(torch.cuda, "stream", recorder.on)
+    monkeypatch.setattr(torch.cuda, "set_stream", recorder.set_stream)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(
         torch.cuda, "Stream", lambda _, priority: recorder.cuda_stream("side" if priority else "second")
     )
+    pack = links.PackingHops.pack
+    monkeypatch.setattr(links.PackingHops, "pack", lambda *arguments: recorder.record("pack") or pack(*arguments))
     streams.stream_for.cache_clear()
     yield recorder
     streams.stream_for.cache_clear()
@@ -123,7 +124,7 @@ def recorder(monkeypatch):
 def named_executor(layout, recorder):
     executor = Executor(layout, None, RankSetup(0, layout.stages(0), recorder.make_route, 8))
     for stage, hops in enumerate(executor._hops, 1):
-        hops._direct.task = Task(Action.FETCH, stage)
+        hops._direct.task = getattr(hops, "_packed_hops", hops)._direct.task = Task(Action.FETCH, stage)
     for chunk, exchanges in enumerate(executor._chunks):
         for exchange in filter(None, exchanges[:2]):
             exchange._to_heads.task = Task(Action.TO_HEADS, 0, chunk)
@@ -138,17 +139,18 @@ def wanted_events(steps, stages, ending_first, overlap):
         if task.action in TRANSFERS:
             yield stream, "start", task
         elif task.action in KERNELS:
-            margin = None if not beside else stream if task in ending_first and not starts else "side"
+            margin = None if not beside else stream if task in ending_first else "side"
             if stream is Stream.SECOND:
                 yield stream, "lead", "main"
-            if margin == "side":
+            if margin == "side" or starts:
                 yield "side", "after", stream
                 yield from (("side", "wait", transfer) for transfer in beside if not starts)
             yield stream, "kernel", (stages + 1 if task.action is Action.EARLY else task.stage, margin)
             if starts:
-                yield from (("side", verb, transfer) for verb in ("start", "wait") for transfer in starts)
-                yield stream, "after", "side"
-        elif task.action in (Action.PREPARE, Action.FINISH):
+                yield from (("side", "start", transfer) for transfer in starts)
+                yield from (("side", "wait", transfer) for transfer in starts if margin == "side")
+                yield stream, "after", margin
+        elif task.action in (Action.PACK, Action.PREPARE, Action.FINISH):
             yield stream, task.action, None
         elif task.action in (Action.FORK, Action.JOIN) and overlap:
             yield ("second", "after", "main") if task.action is Action.FORK else ("main", "after", "second")
@@ -176,7 +178,7 @@ def test_the_executor_s_events_are_the_list_s(recorder, monkeypatch, outline, he
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1" if mode == "one queue" else "8")
     layout = recorded(recorder, heads, arguments, deterministic=(deterministic := mode == "deterministic"))
     if mode == "one queue":
-        outline = outline._replace(one_queue=True, early=layout.outline.early)
+        outline = outline._replace(one_queue=True, early=layout.outline.early, packs=layout.outline.packs)
     assert layout.outline == outline
 
     steps = [*forward_steps(outline), *backward_steps(outline)]
@@ -200,6 +202,32 @@ def test_what_a_transfer_sends_is_freed_once_it_is_awaited(recorder):
     executor.backward((x, x, x, out, lse), out, None, recorder, Options(1.0))
     steps = [*executor.forward_steps, *executor.backward_steps]
     assert alive == [len(step.beside) for step in steps if step.task.action in KERNELS]
+
+
+def test_packed_rows_stay_until_their_fetch_is_awaited(recorder, monkeypatch):
+    """They are allocated on the main stream and read from another. A relay's wait does not keep them."""
+    cluster = Cluster(one_queue=True)
+    settings = checked_settings(4, heads=(1, 1), head_dim=8, stages=3, node_size=2, cluster=cluster)
+    layout, packed, alive = lay_out(Mask.causal(800), 4, settings), [], []
+    assert layout.outline.packs
+    assert layout.relays
+
+    def gather(*arguments):
+        packed.append(weakref.ref(rows := take(*arguments)))
+        return rows
+
+    def count(verb, subject=None):
+        if verb == "kernel" or (verb == "wait" and recorder.stream == "main"):
+            alive.append((verb, sum(rows() is not None for rows in packed)))
+
+    executor, x = named_executor(layout, recorder), torch.zeros(200, 1, 8)
+    for hops in executor._hops:
+        hops._relayed.task = None
+    monkeypatch.setattr(links, "take", gather)
+    recorder.record = count
+    executor.forward(x, x, x, recorder, Options(1.0))
+    # Each count is of k and v. The next fetch's rows are packed before the wait.
+    assert alive == [("kernel", 2), ("wait", 4), ("kernel", 2), ("wait", 4), ("kernel", 2), ("wait", 2), ("kernel", 0)]
 
 
 def overlapping_in_one_queue(events):
@@ -257,6 +285,22 @@ def test_a_transfer_that_fails_to_start_raises_after_the_second_launch(recorder)
     with pytest.raises(TimeoutError, match="rank 3"), margins.starting(torch.zeros(1), 8, fail) as margin:
         recorder.open_pass(None).run(0, margin=margin)
     assert recorder.events[-1] == ("main", "after", "side")
+
+
+def test_the_step_after_a_kernel_that_ends_first_does_not_wait_for_its_transfers(recorder):
+    def start():
+        recorder.record("start")
+        return [lambda: recorder.record("wait")]
+
+    with margins.starting(torch.zeros(1), 8, start, ends_first=True) as margin:
+        recorder.open_pass(None).run(0, margin=margin)
+    assert recorder.events[-3:] == [("main", "kernel", (0, "main")), ("side", "start", None), ("main", "after", "main")]
+
+
+def test_the_caller_s_stream_is_current_again_after_an_error(recorder):
+    with pytest.raises(KeyError, match="side"), streams.on_side_stream(torch.zeros(1)):
+        raise KeyError(recorder.stream)
+    assert recorder.stream == "main"
 
 
 def test_transfers_start_even_if_no_kernel_is_launched(recorder):

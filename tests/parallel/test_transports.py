@@ -12,7 +12,7 @@ MASK = Mask.documents([600, 37, 131])
 
 
 def _cases(wire):
-    kinds = ("stages", "uneven-heads", "more-ranks-than-key-heads", "bf16-wire")
+    kinds = ("stages", "uneven-heads", "more-ranks-than-key-heads", "bf16-wire", "one-queue")
     listed = [cases.of_kind(kind, MASK) for kind in kinds]
     return [case._replace(arguments=case.arguments | wire.arguments) for case in listed]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import planner as benchmark
-from magi.mask import Mask
+from magi import Cluster, Mask
 from magi.planner.layout import lay_out
 from magi.planner.settings import checked_settings
 from magi.planner.steps import Outline
@@ -42,15 +42,47 @@ def test_the_model_is_near_the_time_of_the_iterations_counted(name):
     assert layout.seconds == pytest.approx(benchmark.counted(layout)[1], rel=0.06)
 
 
-def test_stages_of_corpus_documents_fill_their_tiles():
+def test_stages_of_corpus_documents_fill_their_tiles(monkeypatch):
+    monkeypatch.setattr(benchmark, "START_ITERATIONS", (0, 0))
     layout = laid_out("docs-corpus/64", head_parallel=1, stages=2)
     whole = benchmark.counted(lay_out(layout.mask, 1, layout.settings))[0]
-    assert (benchmark.counted(layout)[0] * 64 / whole).max() <= 1.12
+    assert (benchmark.counted(layout)[0] * 64 / whole).max() <= 1.09
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_splits_that_are_skipped_are_no_better(name):
     assert laid_out(name).seconds <= 1.02 * min(laid_out(name, head_parallel=n).seconds for n in (1, 2, 4, 8))
+
+
+# Forward plus backward of the slowest simulated rank on an H200, in ms, and the head split that it ran.
+SIMULATED = {
+    "causal/8": (46.72, 8),
+    "docs-corpus/8": (8.32, 1),
+    "docs-long/8": (17.97, 1),
+    "window/8": (2.21, 1),
+    "video/8": (18.43, 1),
+    "causal/64": (379.49, 8),
+    "docs-corpus/64": (8.40, 1),
+    "docs-long/64": (79.44, 4),
+    "window/64": (2.32, 1),
+    "video/64": (79.79, 4),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_model_is_near_the_time_that_was_measured(name):
+    milliseconds, split = SIMULATED[name]
+    prediction = laid_out(name, head_parallel=split).prediction(timeline=False)
+    assert milliseconds * 1e-3 == pytest.approx(prediction.forward_seconds + prediction.backward_seconds, rel=0.05)
+
+
+def test_one_queue_packs_ahead_only_where_gathering_would_be_exposed():
+    def packs(name, one_queue):
+        return laid_out(name, head_parallel=1, cluster=Cluster(one_queue=one_queue)).outline.packs
+
+    assert packs("docs-corpus/64", True)
+    assert not packs("docs-corpus/64", False)
+    assert not packs("causal/8", True)
 
 
 def by_hand(own, others):

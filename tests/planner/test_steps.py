@@ -1,6 +1,6 @@
 """The lists of steps keep the rules that make them safe to run, and the manual shows them as they are."""
 
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 
@@ -73,6 +73,22 @@ def test_a_buffer_is_full_when_it_is_read_and_free_when_it_is_written(make):
                 assert {Task(kernel, n, chunk) for n in range(outline.stages + 1)} <= done
             if action not in TRANSFERS:
                 done.add(task)
+
+
+@PASSES
+def test_packing_only_adds_a_step_right_before_each_fetch_starts(make):
+    for outline in IN_ONE_QUEUE:
+        steps = make(outline._replace(packs=True))
+        assert tuple(step for step in steps if step.task.action is not Action.PACK) == make(outline)
+        tasks = [task for task, _ in in_order(steps) if task.action in (Action.PACK, Action.FETCH, Action.START)]
+        fetches = [(before, task) for before, task in pairwise(tasks) if task.action is Action.FETCH]
+        assert len(fetches) == outline.stages * max(1, outline.chunks)
+        assert all(before == task._replace(action=Action.PACK) for before, task in fetches)
+
+
+def test_in_one_queue_a_fetch_that_no_kernel_hides_starts_before_prepare():
+    tasks = [str(step.task) for step in backward_steps(Outline(1, one_queue=True))]
+    assert tasks[:4] == ["start", "fetch 1", "prepare", "backward 1"]
 
 
 def test_only_a_lone_stage_of_backward_takes_the_second_stream():

@@ -39,7 +39,12 @@ def test_only_the_native_transport_takes_the_network_and_the_node_in_turn():
     assert microseconds("native", load) == 10 + 300 + 100 + 5 * 2
     assert microseconds("auto", load) == 10 + 300
     assert microseconds("torch", load) == 10 + 300
-    assert microseconds("auto", load, gathered=True, one_queue=True) == 10 + 300 + 60
+
+
+def test_short_runs_wait_for_the_sms_that_the_network_holds():
+    load = Load(10 * MB, 1 * MB)
+    assert microseconds("auto", load, gathered=True, one_queue=True) == 10 + 20 + 100 + 200 + 5 * 2
+    assert microseconds("auto", load, gathered=True) == 10 + 200
 
 
 @pytest.mark.parametrize(
