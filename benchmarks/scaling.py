@@ -23,7 +23,6 @@ from magi.bench.job import Job
 from magi.planner.settings import Settings, checked_settings
 from workloads import Workload
 
-METHODS = "magi", *BASELINES
 # A simulated time and the predicted one are to agree to this share.
 AGREEMENT = 0.05
 
@@ -38,18 +37,22 @@ def slowest_simulated(problem: race.Problem, name: str, method: Method) -> race.
     }
 
 
-def measure(job: Job, workload: Workload, world_size: int, settings: Settings, rounds: int) -> dict[str, float]:
+def measure(
+    job: Job, workload: Workload, world_size: int, settings: Settings, args: argparse.Namespace
+) -> dict[str, float]:
     """Each method's efficiency; then magi's time, its predicted time, and their ratio."""
     problem = simulated_rank.problem(workload.mask(), job.device)
-    listed = methods(problem.mask, workload.lengths, world_size, settings)
+    every = methods(problem.mask, workload.lengths, world_size, settings)
+    listed = {name: method for name, method in every.items() if name == "magi" or name in args.baselines}
     if job.group:
         running = race.on_ranks(problem, listed, race.connect(listed, job.group), job.rank)
     else:
         names = dict.fromkeys(race.stand_ins(listed).values())
         running = {name: slowest_simulated(problem, name, listed[name]) for name in names}
-    times, prediction = race.seconds(problem, listed, running, rounds), listed["magi"].layout.prediction(timeline=False)
+    times = race.seconds(problem, listed, running, args.rounds)
+    prediction = listed["magi"].layout.prediction(timeline=False)
     taken, predicted = sum(times["magi"].values()), prediction.forward_seconds + prediction.backward_seconds
-    row = {name: race.efficiency(times, name, world_size) for name in METHODS}
+    row = {name: race.efficiency(times, name, world_size) for name in listed}
     return row | {"magi, ms": taken * 1e3, "predicted, ms": predicted * 1e3, "ratio": taken / predicted}
 
 
@@ -58,6 +61,7 @@ def main() -> None:
     simulated_rank.add_options(parser)
     node_size = int(os.environ.get("LOCAL_WORLD_SIZE", planner.NODE_SIZE))
     parser.add_argument("--node-size", type=int, default=node_size, help="(8, or torchrun's)")
+    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=list(BASELINES), help="(all; or none)")
     args, cases = simulated_rank.checked_options(parser), planner.listed_cases()
     job = Job(timedelta(minutes=10))
     if job.size > 1:
@@ -77,13 +81,13 @@ def main() -> None:
         workload, world_size = cases[name]
         links = {"node_size": args.node_size, "transport": args.transport, "cluster": args.cluster}
         settings = checked_settings(world_size, heads=planner.HEADS, head_dim=planner.HEAD_DIM, **links)
-        row = table[name] = measure(job, workload, world_size, settings, args.rounds)
+        row = table[name] = measure(job, workload, world_size, settings, args)
         if len(table) == 1:
             say(report.line(kind, row))
         say(report.line(name, (f"{value:.3f}" for value in row.values())))
     for world_size in sorted({cases[name][1] for name in table}):
         rows = [row for name, row in table.items() if cases[name][1] == world_size]
-        means = (geometric_mean(row[method] for row in rows) for method in METHODS)
+        means = (geometric_mean(row[method] for row in rows) for method in rows[0] if method in ("magi", *BASELINES))
         say(report.line(f"mean, {world_size} ranks", (f"{mean:.3f}" for mean in means)))
     if job.group:
         dist.destroy_process_group()

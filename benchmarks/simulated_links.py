@@ -30,6 +30,8 @@ from magi.tensors import DeviceCopies, dense, take
 
 # The most 16-bit numbers in one copy: twice a message of the native transport.
 NOISE_ELEMENTS = ROUND_BYTES
+# A copy starts at a multiple of this many, as a row of keys does.
+ALIGNMENT = 128
 
 
 class Direction(NamedTuple):
@@ -59,6 +61,9 @@ class SimulatedTransport:
     def __init__(self, traffic: Traffic, settings: Settings) -> None:
         self.traffic, self._settings = traffic, settings
         self._reducer = functools.cache(self._make_reducer)
+        # A real transport spends no time of the host on the cost model.
+        self._takes_torch = functools.cache(self._torch_is_faster)
+        self._link = functools.cache(functools.partial(_Link, settings))
 
     def connect(self, sides: Sequence[Traffic], rank: int) -> None:
         rows, node_size = np.array([side.send_counts for side in sides]), self._settings.node_size
@@ -97,19 +102,27 @@ class SimulatedTransport:
         return (FusedReducer if fused else TorchReducer)(self.traffic, device)
 
     def _on_torch(self, way: Direction, tensors: Tensors) -> bool:
+        return self._takes_torch(way, _row_bytes(tensors), len(tensors))
+
+    def _torch_is_faster(self, way: Direction, row_bytes: int, tensors: int) -> bool:
         """Under "auto", the model takes the faster transport for each transfer."""
-        settings, load = self._settings, way.load.times(_row_bytes(tensors))
+        settings, load = self._settings, way.load.times(row_bytes)
         own, on_torch = (
-            transfer_seconds(settings._replace(transport=name), load, len(tensors), gathered=way.gathered)
+            transfer_seconds(settings._replace(transport=name), load, tensors, gathered=way.gathered)
             for name in (settings.transport, "torch")
         )
         return settings.transport != "native" and on_torch <= own
 
     def _start(self, way: Direction, sources: Tensors, into: Tensors | None = None) -> Finish:
         targets = into or tuple(x.new_empty(way.received, *x.shape[1:]) for x in sources)
-        link, load = _Link(self._settings, sources[0].device, way.gathered), way.load.times(_row_bytes(sources))
-        far, near = tuple(x[: way.far_received] for x in targets), tuple(x[way.far_received :] for x in targets)
-        in_node = functools.partial(link.in_node, load, tuple(x[way.far_sent :] for x in sources), near)
+        link, load = self._link(sources[0].device, way.gathered), way.load.times(_row_bytes(sources))
+
+        def between_nodes(seconds: float) -> None:
+            link.hold(seconds, tuple(x[: way.far_received] for x in targets))
+
+        def in_node() -> None:
+            link.in_node(load, tuple(x[way.far_sent :] for x in sources), tuple(x[way.far_received :] for x in targets))
+
         with on_stream(link.stream("links")) as stream:
             if self._on_torch(way, sources):
                 link.hold(link.seconds("torch", load, targets), targets)
@@ -117,11 +130,11 @@ class SimulatedTransport:
                 in_node()
             elif self._settings.transport == "native":
                 node_seconds = link.seconds("native", load._replace(network_bytes=0), targets)
-                link.hold(link.seconds("native", load, targets) - node_seconds, far)
+                between_nodes(link.seconds("native", load, targets) - node_seconds)
                 in_node()
             else:
                 with on_stream(link.stream("the network")) as network:
-                    link.hold(link.seconds("torch", load._replace(node_bytes=0), targets), far)
+                    between_nodes(link.seconds("torch", load._replace(node_bytes=0), targets))
                 in_node()
                 if stream and network:
                     stream.wait_stream(network)
@@ -129,7 +142,7 @@ class SimulatedTransport:
 
 
 class _Link:
-    """Queues the parts of one transfer on the current stream."""
+    """Queues the parts of a transfer on the current stream."""
 
     def __init__(self, settings: Settings, device: torch.device, gathered: bool) -> None:
         import timers  # Needs Triton, which comes only with torch's GPU builds.
@@ -150,7 +163,7 @@ class _Link:
     def hold(self, seconds: float, targets: Tensors) -> None:
         flat = tuple(map(_flat, targets))
         launch = self._timers.hold_sms[max(1, self._cluster.spare_sms),]
-        arguments = self._noise, flat, tuple(map(len, flat)), _nanoseconds(seconds), self._timers.HELD
+        arguments = self._noise, flat, tuple(x.numel() for x in flat), _nanoseconds(seconds), self._timers.HELD
         launch(*arguments, num_warps=self._timers.HOLD_WARPS)
 
     def in_node(self, load: Load, sources: Tensors, targets: Tensors) -> None:
@@ -173,10 +186,10 @@ class _Link:
             self.hold(wire - 2 * operation, (received[:0],))
         else:
             for part in _messages(sent, peers):
-                self._slot[: len(part)].copy_(part)
+                self._slot[: part.numel()].copy_(part)
         self._timers.spin_until[1,](self._clock, _nanoseconds(wire), num_warps=1)
         for part in _messages(received, peers):
-            part.copy_(self._noise[: len(part)])
+            part.copy_(self._noise[: part.numel()])
         self._timers.stamp[1,](self._clock, num_warps=1)
 
 
@@ -187,8 +200,11 @@ def _memory(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     return noise, torch.empty_like(noise), torch.zeros(1, dtype=torch.int64, device=device)
 
 
-def _messages(rows: Tensor, peers: int) -> list[Tensor]:
-    return [part for message in rows.tensor_split(peers) for part in _flat(message).split(NOISE_ELEMENTS)]
+def _messages(rows: Tensor, peers: int) -> Tensors:
+    """A part for each peer, or more if those would outgrow the noise."""
+    flat = _flat(rows)
+    size = max(1, math.ceil(flat.numel() / (peers * ALIGNMENT))) * ALIGNMENT
+    return tuple(flat.split(min(size, NOISE_ELEMENTS)))
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import magi
 import planner
 from magi.bench.baselines import Method
 from magi.bench.race import Problem, RankRunner
-from magi.comm.streams import on_side_stream, on_stream, stream_for
+from magi.comm.streams import on_stream, side_stream, stream_for
 from magi.comm.traffic import Traffic
 from magi.mask.slices import Integers
 from magi.parallel.executor import Executor
@@ -88,14 +88,13 @@ def runners(problem: Problem, method: Method, ranks: list[int]) -> list[RankRunn
 
 def as_graph(call: Callable[[], object], device: torch.device) -> Callable[[], tuple[()]]:
     """The call's work on the GPU as a CUDA graph. It leaves out the host, which in training runs ahead."""
-    recording, graph = stream_for("recording", device), torch.cuda.CUDAGraph()
+    recording, side, graph = stream_for("recording", device), side_stream(device), torch.cuda.CUDAGraph()
     with on_stream(recording):  # Tables are uploaded once a stream, which is not to be timed.
         call()
     with torch.cuda.graph(graph, stream=recording):
         call()
-        with on_side_stream(torch.empty(0, device=device)):
-            side = torch.cuda.current_stream()
-        torch.cuda.current_stream().wait_stream(side)  # A capture ends only with all its streams joined.
+        side.wait_stream(recording)  # A capture can wait only for a stream that is part of it,
+        recording.wait_stream(side)  # and ends only with all its streams joined.
 
     def replay(_: object = call) -> tuple[()]:  # The graph reads the call's tensors, so they must stay.
         graph.replay()

@@ -15,8 +15,8 @@ from magi.arrays import unite
 # The Hopper kernels are known by their argument's type, and the links' streams by the kernels of timers.py.
 ATTENTION = "ForwardArguments", "BackwardArguments"
 TIMERS = "hold_sms", "spin_until", "stamp"
-# About half a second.
-HEAD_START_CYCLES = 10**9
+# The fastest clock of a Hopper GPU.
+CYCLES_A_SECOND = 2e9
 
 
 class Operation(NamedTuple):
@@ -48,12 +48,17 @@ class Trace(NamedTuple):
         return any(a.stream != b.stream and a.start <= b.start < a.stop for a in self.attention for b in self.attention)
 
 
-def record(call: Callable[[], object], sm_margin: int) -> Trace:
+def idle(seconds: float) -> None:
+    """Holds up the current stream for at least this long."""
+    torch.cuda._sleep(round(seconds * CYCLES_A_SECOND))
+
+
+def record(call: Callable[[], object], sm_margin: int, head_start: float = 0.5) -> Trace:
     """Of a warm call. The GPU first idles while the host queues it all, as a host that runs ahead in training has."""
     call()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-        torch.cuda._sleep(HEAD_START_CYCLES)
+        idle(head_start)
         call()
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:

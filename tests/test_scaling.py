@@ -1,5 +1,6 @@
 """The baselines compute the right thing, and simulated links take the model's time on the right resources."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -222,19 +223,75 @@ def test_a_projection_fails_where_it_is_far_from_the_prediction(small_cases, mon
     assert [(row[1], row[-1]) for row in rows] == [("0.500", "1.040"), ("0.250", "0.940")]
 
 
+def test_a_projection_can_leave_out_baselines(small_cases, capsys):
+    sys.argv += ["--cases", "docs/2", "--baselines", "ring"]
+    with contextlib.suppress(SystemExit):  # The CPU is far slower than predicted.
+        scaling.main()
+    _, titles, _, means = capsys.readouterr().out.splitlines()
+    assert titles.split()[:4] == ["projected", "magi", "ring", "magi,"]
+    assert len(means.removeprefix("mean, 2 ranks").split()) == 2
+
+
+class TimedGpu:
+    """A GPU and its host on one clock. A step takes the host 3 seconds to queue, and the GPU 1 to run."""
+
+    def __init__(self, monkeypatch):
+        self.now = self.busy_until = 0
+        monkeypatch.setattr(overlap, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(traces, "idle", self.queue)
+        monkeypatch.setattr(torch.cuda, "Event", self.event)
+
+    def queue(self, seconds):
+        self.busy_until = max(self.busy_until, self.now) + seconds
+
+    def step(self):
+        self.now += 3
+        self.queue(1)
+
+    def synchronize(self):
+        self.now = max(self.now, self.busy_until)
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(
+            record=lambda: setattr(event, "time", max(self.now, self.busy_until)),
+            query=lambda: event.time <= self.now,
+            elapsed_time=lambda end: (end.time - event.time) * 1e3,
+            synchronize=self.synchronize,
+        )
+        return event
+
+
+@pytest.mark.parametrize("guess", [3, 0.3])
+def test_a_step_s_time_on_the_gpu_leaves_out_a_slow_host(monkeypatch, guess):
+    assert overlap.queued_ahead(TimedGpu(monkeypatch).step, 4, guess) == pytest.approx((1, 3))
+
+
+def test_a_step_that_waits_for_the_gpu_is_refused(monkeypatch):
+    gpu = TimedGpu(monkeypatch)
+    with pytest.raises(RuntimeError, match="cannot run ahead"):
+        overlap.queued_ahead(lambda: (gpu.step(), gpu.synchronize()), 4, 3)
+
+
 def test_the_overlap_benchmark_fails_where_one_queue_is_slow(small_cases, monkeypatch, capsys):
-    times = iter([1, 1.04, 1, 1.06])
+    times, started = iter(np.repeat([1, 1.04, 1, 1.06], 2)), []
+
+    def new_process(one_queue):
+        started.append(one_queue)
+        submit = lambda call, *arguments: SimpleNamespace(result=partial(call, *arguments))  # noqa: E731
+        return contextlib.nullcontext(SimpleNamespace(submit=submit))
+
+    def queued_ahead(call, steps, host_seconds):
+        assert all(x.isfinite().all() for x in call())
+        return overlap.Times(next(times), 2)
+
     trace = traces.Trace([traces.Operation(0, 3, 7)], [traces.Operation(0, 4, 13)])
-    monkeypatch.setattr(overlap, "in_new_process", lambda call, one_queue: call())
-    monkeypatch.setattr(timing, "median_seconds", lambda calls, rounds: dict.fromkeys(calls, next(times)))
-    monkeypatch.setattr(traces, "record", lambda call, sm_margin: trace)
+    monkeypatch.setattr(overlap, "new_process", new_process)
+    monkeypatch.setattr(overlap, "queued_ahead", queued_ahead)
+    monkeypatch.setattr(simulated_rank, "likely_slowest", lambda method: [1])
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(traces, "record", lambda call, sm_margin, head_start: trace)
     with pytest.raises(SystemExit, match=r"1.05 times as long in docs/4$"):
         overlap.main()
-    assert capsys.readouterr().out.splitlines()[2].split() == [
-        "docs/2",
-        "1000.00",
-        "75.0%",
-        "1040.00",
-        "75.0%",
-        "1.040",
-    ]
+    assert started == [False, True]
+    cells = capsys.readouterr().out.splitlines()[2].split()
+    assert cells == ["docs/2", "1000.00", "2000.00", "75.0%", "1040.00", "2000.00", "75.0%", "1.040"]
