@@ -21,8 +21,11 @@ struct BackwardVariant {
   static constexpr int kHeldBlocks = kTiles.v_columns_in_registers / 16, kRestBytes = 2 * kValueDim - 32 * kHeldBlocks;
   static_assert(kQBuffers == 2 || kFamily == kTuring);
 
+  static constexpr bool kPaired = kTiles.paired;
+  static constexpr int kPairs = kWarps / 2, kBuffers = kPaired ? 2 : 1;  // Of dO, dS and the statistics.
+
   // A warp's part of dK and dV, and of dQ.
-  static constexpr int kSplits = kTiles.column_splits, kBands = kKeys / 16 * kSplits / kWarps;
+  static constexpr int kSplits = kTiles.column_splits, kBands = kKeys / 16 * kSplits / (kPaired ? kPairs : kWarps);
   static constexpr int kDkColumns = kKeyDim / kSplits, kDvColumns = kValueDim / kSplits;
   static constexpr int kDqRows = kTiles.dq_rows, kDqColumns = kQueries / kDqRows * kKeyDim / kWarps;
   static_assert(kDqColumns % 16 == 0);
@@ -32,20 +35,25 @@ template <typename V>
 struct BackwardStorage {
   using Q = SmemTile<V::kQueries, 2 * V::kKeyDim>;
   using Dout = SmemTile<V::kQueries, 2 * V::kValueDim>;
+  using Ds = NarrowTile<V::kKeys, 2 * V::kQueries>;
 
   union {
-    NarrowTile<V::kKeys, 2 * V::kKeyDim> k;
+    struct {
+      NarrowTile<V::kKeys, 2 * V::kKeyDim> k;
+      Q q[V::kQBuffers];
+    };
     union {
       SmemTile<16, 2 * V::kDkColumns> dk;
       SmemTile<16, 2 * V::kDvColumns> dv;
     } staging[V::kWarps];
   };
+  Dout dout[V::kBuffers];
+  Ds ds[V::kBuffers];
   std::conditional_t<V::kRestBytes != 0, NarrowTile<V::kKeys, V::kRestBytes>, char> rest_of_v;
-  Q q[V::kQBuffers];
-  Dout dout;
-  NarrowTile<V::kKeys, 2 * V::kQueries> ds;
-  RowStatistics statistics[V::kQueries];
+  // What a pair's dV warp passes to its dK warp, as the threads hold it.
+  std::conditional_t<V::kPaired, float4[V::kPairs][V::kBands][V::kQueries / 8][32], char> p;
   StepRing steps;
+  alignas(16) RowStatistics statistics[V::kBuffers][V::kQueries];
 };
 
 // The copy of a step's dO, lse and D. Queries past the tile's end get zeros in these and in Q, and so add nothing.
@@ -54,16 +62,19 @@ struct DoutCopy {
   TileCopy<V::kFamily, typename BackwardStorage<V>::Dout, V::kThreads> dout;
   WordCopy<V::kFamily, float2> statistics;
 
-  MAGI_DEVICE void start(const BackwardArguments& arguments, const Step step, BackwardStorage<V>& shared) {
-    dout.start(shared.dout, GlobalRows::of(arguments.dout, step.start, step.rows, step.head));
-    const int row = threadIdx.x;
-    const RowStatistics* const source = arguments.statistics + step.head * arguments.tokens + step.start + row;
-    if (row < V::kQueries) statistics.start(shared.statistics + row, source, row < step.rows);
+  MAGI_DEVICE void start(const BackwardArguments& arguments, const Step step, BackwardStorage<V>& shared,
+                         unsigned buffer) {
+    const auto thread = [] { return V::kPaired ? fresh_thread() : threadIdx.x; };
+    dout.start(shared.dout[buffer], GlobalRows::of(arguments.dout, step.start, step.rows(), step.head()), thread());
+    const int row = thread();
+    const RowStatistics* const source = arguments.statistics + step.head() * arguments.tokens + step.start + row;
+    if (row < V::kQueries) statistics.start(shared.statistics[buffer] + row, source, row < step.rows());
   }
 
+  // Only for storage with one buffer.
   MAGI_DEVICE void finish(BackwardStorage<V>& shared) const {
-    dout.finish(shared.dout);
-    if (threadIdx.x < V::kQueries) statistics.finish(shared.statistics + threadIdx.x);
+    dout.finish(shared.dout[0]);
+    if (threadIdx.x < V::kQueries) statistics.finish(shared.statistics[0] + threadIdx.x);
     wait_for_copies<V::kFamily>();
   }
 };

@@ -26,7 +26,7 @@ struct ForwardVariant {
   static constexpr ScoreType kValueType = !kQuantized ? kType : kFamily == kAda ? kE4m3Scores : kFp16Scores;
   static constexpr int kKeyDim = kOwnKeyDim, kValueDim = value_dim(kKeyDim);
 
-  static constexpr ForwardTiles kTiles = forward_tiles(kFamily, kKeyDim);
+  static constexpr ForwardTiles kTiles = forward_tiles(kFamily, kKeyDim, kQuantized);
   static constexpr int kKeys = kTiles.keys, kWarps = kTiles.warps, kBands = kForwardQueries / 16 / kWarps;
   static constexpr int kThreads = 32 * kWarps, kCtasPerSm = kWarpsPerSm / kWarps;
 
@@ -80,13 +80,13 @@ struct KeyCopies {
   WordCopy<V::kFamily, float> key_scale;
 
   MAGI_DEVICE void start(const ForwardArguments& arguments, const Step step, Storage::Buffer& buffer) {
-    const int key_head = step.head;
-    k.start(buffer.k, GlobalRows::of(arguments.k, step.start, step.rows, key_head));
-    v.start(buffer.v, GlobalRows::of(arguments.v, step.start, step.rows, key_head));
+    const int key_head = step.head();
+    k.start(buffer.k, GlobalRows::of(arguments.k, step.start, step.rows(), key_head));
+    v.start(buffer.v, GlobalRows::of(arguments.v, step.start, step.rows(), key_head));
     if constexpr (V::kQuantized) {
       const int key = threadIdx.x;
       const char* const source = GlobalRows::of(arguments.quantization.key_scales, step.start, 0, key_head).at(key, 0);
-      if (key < V::kKeys) key_scale.start(buffer.key_scales + key, source, key < step.rows);
+      if (key < V::kKeys) key_scale.start(buffer.key_scales + key, source, key < step.rows());
     }
   }
 
@@ -174,8 +174,8 @@ struct ForwardWarp {
 #pragma unroll
       for (auto& band : scores) apply_softcap(band, arguments.scales.inner);
     }
-    if (__builtin_expect(step.bitmask >= 0 || step.rows < V::kKeys, 0)) {
-      const uint32_t real = columns_below(step.rows);
+    if (__builtin_expect(step.bitmask >= 0 || step.rows() < V::kKeys, 0)) {
+      const uint32_t real = columns_below(step.rows());
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         const uint2 bits = load_bitmask(arguments.schedule, step, Band::bitmask_group(arguments, first_band + band));

@@ -32,11 +32,14 @@ struct WorkTile {
 // An inner tile, for one head: of k in forward, and of q in backward. Past a work tile's last step it has no rows.
 struct Step {
   int start, bitmask;
-  unsigned rows : 8, head : kHeadBits;
+  unsigned head_and_rows;  // Not bit fields, which the compiler takes apart byte by byte.
+
+  MAGI_DEVICE unsigned head() const { return head_and_rows % (1u << kHeadBits); }
+  MAGI_DEVICE int rows() const { return head_and_rows >> kHeadBits; }
 };
 
 // Looks up a work tile's steps 32 at a time, one in each lane of a warp. So most steps load nothing from the schedule.
-struct StepFinder {
+struct alignas(8) StepFinder {
   int runs, passed;  // How many runs lie before this lane's last step, and how many tiles they have. Both start at 0.
 
   // The whole warp calls this. A lane gets the step `first` + its own number.
@@ -61,8 +64,8 @@ struct StepFinder {
     const int* const edge = schedule.inner_edges + (from_last ? run.z - 1 - place + passed : run.y + place - passed);
     const int start = wanted ? __ldg(edge) : 0, stop = wanted ? __ldg(edge + 1) : 0;
     const int member = !wanted ? 0 : walk.interleaved ? fast : slow;
-    return {start, wanted ? run.w : -1, unsigned(stop - start),
-            unsigned(work.head_group) / walk.groups_per_head * walk.heads + member};
+    const unsigned head = unsigned(work.head_group) / walk.groups_per_head * walk.heads + member;
+    return {start, wanted ? run.w : -1, head | unsigned(stop - start) << kHeadBits};
   }
 };
 

@@ -8,6 +8,13 @@
 
 namespace magi::sm80 {
 
+// threadIdx.x, read anew. Otherwise the compiler keeps what is made from it in registers across a main loop.
+MAGI_DEVICE unsigned fresh_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Rows of one head of a tensor, in global memory.
 struct GlobalRows {
   char* origin;  // Of the tensor's row 0.
@@ -45,7 +52,10 @@ struct alignas(128) SmemTile {
 
   // Moves a place in the first 16 rows' first block to other rows and another block.
   MAGI_DEVICE static unsigned moved(unsigned place, unsigned row, unsigned block) {
-    return (place ^ block % (kChunks / 2) * 32) + row * kWidth + block / (kChunks / 2) * (kRows * kWidth);
+    place ^= block % (kChunks / 2) * 32;
+    // In a NarrowTile the compiler would make the sum an OR, which takes a register where an offset takes none.
+    if constexpr (kBoxBytes == 32) asm("" : "+r"(place));
+    return place + row * kWidth + block / (kChunks / 2) * (kRows * kWidth);
   }
 
   // Operands for `gemm`. In the first two the product sums along the tile's rows, and in the others down its columns.
@@ -125,10 +135,10 @@ MAGI_DEVICE void wait_for_copies() {
 // Calls `visit(pass, place in the tile, address, whether it is within the rows)` with this thread's chunks, where
 // kThreads neighbours share a tile. Neighbouring threads take the chunks of one row of a box.
 template <typename Tile, int kThreads>
-MAGI_DEVICE void for_each_chunk(const GlobalRows& rows, auto visit) {
+MAGI_DEVICE void for_each_chunk(unsigned thread, const GlobalRows& rows, auto visit) {
   constexpr int kPassRows = kThreads / Tile::kChunks;
   static_assert(sizeof(Tile) % (16 * kThreads) == 0);
-  const unsigned line = threadIdx.x % kThreads / Tile::kChunks, chunk = threadIdx.x % Tile::kChunks;
+  const unsigned line = thread % kThreads / Tile::kChunks, chunk = thread % Tile::kChunks;
   const int first_row = line % Tile::kRows, first_byte = line / Tile::kRows * Tile::kWidth + chunk * 16;
   char* const first = rows.at(first_row, first_byte);
 #pragma unroll
@@ -144,14 +154,14 @@ template <Family kFamily, typename Tile, int kThreads>
 struct TileCopy {
   WordCopy<kFamily, uint4> chunks[sizeof(Tile) / 16 / kThreads];
 
-  MAGI_DEVICE void start(Tile& tile, const GlobalRows& source) {
-    for_each_chunk<Tile, kThreads>(source, [&](int pass, unsigned place, const char* address, bool wanted) {
+  MAGI_DEVICE void start(Tile& tile, const GlobalRows& source, unsigned thread = threadIdx.x) {
+    for_each_chunk<Tile, kThreads>(thread, source, [&](int pass, unsigned place, const char* address, bool wanted) {
       chunks[pass].start(tile.bytes + place, address, wanted);
     });
   }
 
   MAGI_DEVICE void finish(Tile& tile) const {
-    for_each_chunk<Tile, kThreads>({},
+    for_each_chunk<Tile, kThreads>(threadIdx.x, {},
                                    [&](int pass, unsigned place, auto...) { chunks[pass].finish(tile.bytes + place); });
   }
 };
@@ -160,7 +170,7 @@ struct TileCopy {
 template <Family kFamily, int kThreads, typename Tile>
 MAGI_DEVICE void copy_tile(Tile& tile, const GlobalRows& source) {
   TileCopy<kFamily, Tile, kThreads> copy;
-  copy.start(tile, source), copy.finish(tile);
+  copy.start(tile, source, fresh_thread()), copy.finish(tile);
 }
 
 // The first of the two columns that elements 4 * n and 4 * n + 1 of an accumulator have. P V in E4M3 leaves them in
@@ -183,7 +193,7 @@ MAGI_DEVICE void store_rounded(HalfType type, const GlobalRows& target, const fl
         pack(type, values[i], values[i + 1]);
   }
   __syncwarp();
-  for_each_chunk<Tile, 32>(target, [&](int, unsigned place, char* address, bool wanted) {
+  for_each_chunk<Tile, 32>(fresh_thread(), target, [&](int, unsigned place, char* address, bool wanted) {
     if (wanted) *reinterpret_cast<uint4*>(address) = *reinterpret_cast<const uint4*>(staging.bytes + place);
   });
   __syncwarp();

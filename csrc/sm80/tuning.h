@@ -26,15 +26,16 @@ struct ForwardTiles {
   int q_columns_in_registers;  // The rest of Q stays in shared memory.
 };
 
-constexpr ForwardTiles forward_tiles(Family family, int key_dim) {
+constexpr ForwardTiles forward_tiles(Family family, int key_dim, bool quantized) {
   if (family == kTuring) return key_dim == 64 ? ForwardTiles{4, 32, 64} : ForwardTiles{8, 32, 128};
   if (key_dim == 64) return {4, 64, family == kAda ? 32 : 64};
-  if (key_dim == 128 && family != kAda) return {4, 32, 64};
+  if (key_dim == 128 && family != kAda) return {4, 32, quantized ? 128 : 64};
   if (key_dim <= 192) return {8, 64, 128};
   return {8, family == kA100 ? 64 : 32, 128};
 }
 
 struct BackwardTiles {
+  bool paired = false;  // Whether two warps have the same keys, one for dV and one for dK.
   int warps = 8;
   int keys = 128;              // Of a work tile.
   int queries;                 // Of a step.
@@ -45,24 +46,28 @@ struct BackwardTiles {
   int q_buffers = 2;           // 1 needs a third barrier, and copies that pass through registers.
 };
 
+// A pair holds all of its K and V in registers.
+constexpr BackwardTiles paired_tiles(int keys, int queries, int chunk, int dim) {
+  return {.paired = true,
+          .keys = keys,
+          .queries = queries,
+          .span = chunk,
+          .chunk = chunk,
+          .dq_rows = queries < 32 ? 16 : 32,
+          .v_columns_in_registers = dim};
+}
+
 constexpr BackwardTiles backward_tiles(Family family, int key_dim) {
   if (family == kTuring && key_dim == 64) return {.queries = 64, .span = 64, .chunk = 32, .v_columns_in_registers = 64};
   if (family == kTuring) return {.queries = 32, .span = 16, .chunk = 16, .v_columns_in_registers = 128, .q_buffers = 1};
   if (key_dim == 64)
     return {.warps = 4, .queries = 32, .span = 16, .chunk = 16, .v_columns_in_registers = family == kAda ? 32 : 64};
-  if (key_dim == 128) return {.queries = 64, .span = 32, .chunk = 16, .v_columns_in_registers = 128};
+  if (key_dim == 128 && family == kAda) return {.queries = 64, .span = 32, .chunk = 16, .v_columns_in_registers = 128};
+  if (key_dim == 128) return paired_tiles(128, family == kA100 ? 64 : 32, 16, 128);
   if (key_dim == 192 && family == kAda)
     return {.keys = 64, .queries = 64, .span = 32, .chunk = 32, .column_splits = 2, .v_columns_in_registers = 128};
   if (key_dim == 192) return {.queries = 32, .span = 16, .chunk = 16, .dq_rows = 16, .v_columns_in_registers = 96};
-  if (family == kA100)
-    return {.keys = 64, .queries = 32, .span = 32, .chunk = 32, .column_splits = 2, .v_columns_in_registers = 128};
-  return {.keys = 64,
-          .queries = 16,
-          .span = 16,
-          .chunk = 16,
-          .dq_rows = 16,
-          .column_splits = 2,
-          .v_columns_in_registers = 128};
+  return family == kA100 ? paired_tiles(64, 32, 32, 256) : paired_tiles(64, 16, 16, 256);
 }
 
 // How far a logit may exceed its row's running max before that is updated, in base 2.

@@ -24,8 +24,10 @@ KERNELS = [
     *(("ampere", kernel) for kernel in DIMS),
     ("turing", "d64"),
     ("turing", "d128"),
+    ("a100", "d128"),
     ("a100", "d256"),
     ("ada", "d64"),
+    ("ada", "d128"),
     ("ada", "d192"),
 ]
 each_kernel = each_place(["kernel"], KERNELS)
@@ -128,7 +130,7 @@ def test_logits_that_keep_rising_or_falling(place, kernel, first, last):
     check(place, mask, mask.to_dense(), [q, k, v, *gradients], options)
 
 
-@pytest.mark.parametrize("family", ["turing", "ampere"])
+@pytest.mark.parametrize("family", ["turing", "ampere", "a100"])
 def test_no_access_to_shared_memory_has_a_bank_conflict(family):
     q = torch.ones(128, 1, 128, dtype=torch.half, requires_grad=True)
     with Gpu(CAPABILITIES[family], sms=1, count_conflicts=True) as gpu:

@@ -4,8 +4,8 @@
 namespace magi::sm80 {
 
 const AddKernels added[] = {
-    add_backward<kAmpere, kBf16Scores, 128, 256>(),
-    add_backward<kAmpere, kFp16Scores, 128, 256>(),
+    add_backward<kAmpere, kBf16Scores, 256>(),
+    add_backward<kAmpere, kFp16Scores, 256>(),
 };
 
 }  // namespace magi::sm80

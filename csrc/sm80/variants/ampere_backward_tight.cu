@@ -4,8 +4,8 @@
 namespace magi::sm80 {
 
 const AddKernels added[] = {
-    add_backward<kAmpere, kBf16Scores, 64, 192>(),
-    add_backward<kAmpere, kFp16Scores, 64, 192>(),
+    add_backward<kAmpere, kBf16Scores, 64, 128, 192>(),
+    add_backward<kAmpere, kFp16Scores, 64, 128, 192>(),
 };
 
 }  // namespace magi::sm80
