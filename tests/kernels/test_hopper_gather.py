@@ -57,7 +57,7 @@ def test_without_queries_or_keys(gpu, shape):
 
 def test_in_parts_and_with_more_keys_than_l2_holds(gpu, monkeypatch):
     monkeypatch.setattr(key_lists, "MOST_ENTRIES", 2000)
-    with mock.patch.multiple(tuning, PREFETCH_ABOVE=0, SWEEP_ABOVE=0):
+    with mock.patch.object(tuning, "SWEEP_ABOVE", 0):
         check(gpu, Mask.causal(11, 330), (16, 1), 576, 400)
 
 

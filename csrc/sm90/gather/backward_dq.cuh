@@ -58,10 +58,8 @@ struct DqWarpgroup {
   MAGI_DEVICE void prepare_tile(unsigned number) const {
     const TokenTile& tile = shared.tile(number);
     if (warp == 0 && uniform(tile.count) > 0 && elect_one()) {
-      if (kPrefetchNextToken) {
-        tma_prefetch(shared.dout, arguments.out, tile.rows());
-        tma_prefetch(shared.dout, arguments.dout, tile.rows());
-      }
+      tma_prefetch(shared.dout, arguments.out, tile.rows());
+      tma_prefetch(shared.dout, arguments.dout, tile.rows());
       shared.first_columns[number % 2] = first_column(arguments, tile);
     }
     __syncwarp();

@@ -45,8 +45,7 @@ KernelKind kind_of(Tensor q) { return {rows(q).type, int(q.size(2)), false}; }
 // `partials` has room for `partial_warps` of each work tile: see GatherForward.
 void gather_forward(Tensor q, Tensor k, Tensor keys, Tensor counts, int first_token, MaybeTensor flags, Tensor counter,
                     Tensor out, Tensor lse, MaybeTensor sink, MaybeTensor max_logits, MaybeTensor partials,
-                    int partial_warps, double scale, bool prefetches, int sm_margin, int64_t margin_stream,
-                    Callback launched) {
+                    int partial_warps, double scale, int sm_margin, int64_t margin_stream, Callback launched) {
   const StreamScope scope(q);
   const KeyLists lists = key_lists(q, k, keys, counts, first_token, flags);
   const LogitScales factors = scales(scale, 0);
@@ -64,8 +63,7 @@ void gather_forward(Tensor q, Tensor k, Tensor keys, Tensor counts, int first_to
                                 .capped = false,
                                 .separate_values = false},
                   .partials = data<float4>(partials),
-                  .partial_warps = partial_warps,
-                  .prefetches = prefetches},
+                  .partial_warps = partial_warps},
                  launch_in(scope, kind_of(q), sm_margin, margin_stream, launched));
 }
 

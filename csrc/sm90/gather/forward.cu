@@ -46,17 +46,6 @@ MAGI_DEVICE WideWork describe(const GatherForward& arguments, const TokenTile& t
           .partial = arguments.partials + first_warp / 4 * kWidePartialVectors + first_warp % 4 * 32};
 }
 
-// Brings a warp's 16 keys into L2. Lanes i and i + 16 name the same key, and take its lines in turn.
-template <int kColumns>
-MAGI_DEVICE void prefetch_keys(const uint16_t* k, int64_t row_stride, int own_key) {
-  const int first = opaque_lane() / 16 * kBoxColumns;
-  const uint16_t* const row = k + unsigned(own_key) * row_stride + first;
-#pragma unroll
-  for (int column = 0; column < kColumns; column += 2 * kBoxColumns)
-    if (own_key >= 0 && first + column < kColumns) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
-  __syncwarp();
-}
-
 // Every thread arrives at `full` once its copies are done, and the first once more, for what it has written itself.
 template <typename V>
 MAGI_DEVICE void gather_tiles(const GatherForward& arguments, WideForwardStorage<V>& shared, unsigned warp) {
@@ -103,7 +92,6 @@ MAGI_DEVICE void gather_tiles(const GatherForward& arguments, WideForwardStorage
       }
       __syncwarp();
       key = next_key;
-      if (arguments.prefetches) prefetch_keys<V::kKeyDim>(tile.k, row_stride, key);
     }
   }
 }

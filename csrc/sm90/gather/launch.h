@@ -31,7 +31,6 @@ struct GatherForward {
   // Of each work tile, by token. Where a work tile has rows for only one or two warps, four or two share one.
   float4* partials;
   int partial_warps;
-  bool prefetches;  // Whether to bring each step's keys into L2 a step ahead.
 };
 
 void launch_forward(const GatherForward& arguments, const Launch& launch);

@@ -14,9 +14,6 @@ constexpr bool kFenceGatheredRows = true;
 // The lanes whose atomics add to neighbouring columns of one key's dK: 4, or 8 for a whole line.
 constexpr int kLanesAKey = 8;
 
-// Whether backward brings a token's O and dO into L2 during the last step of the token before.
-constexpr bool kPrefetchNextToken = true;
-
 // The registers of a thread in backward's two warpgroups that hold dQ, and in the third. They add up to 504. ptxas
 // needs 32 beside the operands of wgmma, so each of the two has room for 160 of those.
 constexpr int kDqRegisters = 192, kDkRegisters = 120;

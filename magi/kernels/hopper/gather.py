@@ -52,9 +52,8 @@ class GatherForward(_Pass):
             self.partials = self.lse.new_empty(-(-tiles * warps // 4), PARTIAL_FLOATS)
 
         results = self.out, self.lse, options.sink, options.max_logits, self.partials, warps
-        prefetches = len(k) * k.shape[2] * k.element_size() > tuning.PREFETCH_ABOVE
         for first, last in self._launches(stage, k, margin):
-            sm90().gather_forward(*first, *results, options.scale, prefetches, *last)
+            sm90().gather_forward(*first, *results, options.scale, *last)
 
     def finish(self) -> Pair:
         return self.out, self.lse

@@ -112,6 +112,5 @@ PANEL_TILES, MOST_CHUNK_HEADS = 64, 32
 
 # The shared latents that the kernels in csrc/sm90/gather serve.
 GATHER_KEY_DIMS, GATHER_VALUE_DIM = (576, 512), 512
-# Bytes of one key head's k above which forward prefetches its keys into L2, and of its fp32 sums above which backward's
-# CTAs sweep them together.
-PREFETCH_ABOVE, SWEEP_ABOVE = 60 << 20, 24 << 20
+# Bytes of one key head's fp32 sums above which backward's CTAs sweep its keys together.
+SWEEP_ABOVE = 24 << 20
