@@ -45,11 +45,15 @@ def _batches(device):
 
 
 def _model(device, dtype, settings, cp):
-    """The weights are those of bf16 in either type, and small enough to keep the softmax from saturating."""
+    """The weights are those of bf16 in either type, and small enough to keep the softmax from saturating.
+
+    Biases are 0. Others make all keys and values nearly alike, and dq then drowns in the rounding of `out`, in torch's
+    flash attention as in magi.
+    """
     config = configure(cp=cp, params_dtype=dtype, bf16=dtype == torch.bfloat16, **settings)
     model = build(config, stock=cp == 1).to(device, dtype)
-    for parameter in model.parameters():
-        parameter.data.copy_(parameter.data.bfloat16() / (2 if parameter.ndim > 1 else 1))
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(parameter.data.bfloat16() * (0 if "bias" in name else 0.5 if parameter.ndim > 1 else 1))
     return model
 
 
