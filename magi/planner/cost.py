@@ -15,6 +15,8 @@ from magi.planner.transfers import Load, transfer_seconds
 SHARE_OF_ONE_SM = 1 / 132
 # Splitting an early part off stage 0 in backward costs as much time as this many launches.
 SPLIT_LAUNCHES = 4
+# In one hardware queue it pays only from this many on, as no second stream fills the SMs that its end leaves idle.
+ONE_QUEUE_SPLIT_LAUNCHES = 6
 # The early part is cut by a quarter at most this many times.
 EARLY_CUTS = 3
 # The stages' relative sizes to try: (the first stages, each middle stage, the last stages). The first and the last are
@@ -125,10 +127,13 @@ class CostModel:
 
     def pipeline(self, shares: tuple[int, ...], *, packs: bool = False) -> Pipeline:
         """With an early part as long as the wait for the first fetch in backward, if that pays for the split."""
-        preparing = 0 if self._cluster.one_queue else 2 * self.rates.q_seconds
-        exposed = self._fetching(shares[0] / sum(shares), packs=packs) - preparing
-        early_pairs = exposed / self.pair_seconds[1] if exposed > SPLIT_LAUNCHES * self.rates.launch else 0
-        return Pipeline(shares, early_pairs, packs=packs)
+        first, preparing, one_queue = shares[0] / sum(shares), 2 * self.rates.q_seconds, bool(self._cluster.one_queue)
+        exposed = self._fetching(first, packs=one_queue) - preparing
+        if exposed <= (ONE_QUEUE_SPLIT_LAUNCHES if one_queue else SPLIT_LAUNCHES) * self.rates.launch:
+            return Pipeline(shares, 0, packs=packs)
+        # In one queue, the fetch then starts behind the early part's launch, and so only after `prepare`.
+        hidden = self._fetching(first, packs=packs) if one_queue else exposed
+        return Pipeline(shares, hidden / self.pair_seconds[1], packs=packs)
 
     def outline(self, pipeline: Pipeline) -> Outline:
         chunks = self.rates.head_split.parts(chunked=pipeline.chunked)

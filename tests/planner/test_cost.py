@@ -85,6 +85,14 @@ def test_one_queue_packs_ahead_only_where_gathering_would_be_exposed():
     assert not packs("causal/8", True)
 
 
+def test_one_queue_splits_off_an_early_part_only_for_a_longer_fetch():
+    def early(name, one_queue):
+        return laid_out(name, cluster=Cluster(one_queue=one_queue)).outline.early
+
+    assert early("window/64", False) and not early("window/64", True)
+    assert early("docs-corpus/8", True)
+
+
 def by_hand(own, others):
     """Kernels by rank, for stage 0 and for each later stage. A fetch takes 2 seconds, and a return 4."""
     kernels, stages = np.array([own, *others], float), len(others)
