@@ -55,7 +55,7 @@ class _Ulysses:
         self._chunks, self._options = chunks, options
         self._samples = chunks[0].queries.samples(inputs[0])
         self._arriving_picks: dict[int, Finish] = {}
-        self._unsent = [inputs] * len(chunks)
+        self._inputs = [inputs] * len(chunks)
         self._arriving: dict[int, list[Finish]] = {}
         self._kept: list[list[tuple[str, HeadExchange, Tensor]]] = [[] for _ in chunks]
         self._leaving: list[list[tuple[str, HeadExchange, Finish]]] = [[] for _ in chunks]
@@ -75,7 +75,7 @@ class _Ulysses:
             self._unpacked[name] = exchange.unpack(arrive()[0], self._unpacked.get(name))
 
     def _send_inputs(self, chunk: int, exchanges: Sequence[HeadExchange | None]) -> Wait:
-        inputs, self._unsent[chunk] = self._unsent[chunk], ()
+        inputs = self._inputs[chunk]
         if (indices := self._options.indices) is not None and self._options.by_token:
             self._arriving_picks[chunk] = self._chunks[chunk].picks(indices.shape[1] // self._samples).to_heads(indices)
         arriving = [exchange.to_heads(x) for exchange, x in zip(exchanges, inputs, strict=True) if exchange]
@@ -83,7 +83,9 @@ class _Ulysses:
         return arriving[-1]
 
     def _receive_inputs(self, chunk: int) -> list[Tensor]:
-        return [arrive()[0] for arrive in self._arriving.pop(chunk)]
+        received = [arrive()[0] for arrive in self._arriving.pop(chunk)]
+        self._inputs[chunk] = ()  # Only now, as another stream may have been reading them.
+        return received
 
     def _receive_options(self, chunk: int) -> Options:
         """For this rank's heads. Picks by token travel with the queries; of others, every rank has the whole table."""
