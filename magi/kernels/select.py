@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Set
 from typing import cast
 
 from torch import Tensor
@@ -24,22 +25,29 @@ def choose(name: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Back
     given, refusals = options.given(), {}
     for candidate in BACKENDS if name == "auto" else (name,):
         backend = BACKENDS[candidate]
-        refusal = backend.refusal(q, k, v)
-        if refusal is None and (unserved := given - backend.SERVES):
-            refusal = f"it has no {' or '.join(sorted(unserved))}"
-        if refusal is None and "pages" in given and (unserved := given - cast("Paging", backend).SERVES_WITH_PAGES):
-            refusal = f"with pages it has no {' or '.join(sorted(unserved))}"
-        if refusal is None and (options.quantize or options.deterministic) and hasattr(backend, "option_refusal"):
-            refusal = cast("RefusingOptions", backend).option_refusal(q, k, v, options)
-        if refusal is None and options.block:
-            refusal = backend.block_refusal(q, v, options)
-        if refusal is not None:
+        if (refusal := _refusal(backend, q, k, v, options, given)) is not None:
             refusals[candidate] = refusal
             continue
+        wasteful = name == "auto" and backend is hopper and hopper.mostly_pads(k, v, options)
+        if wasteful and _refusal(triton, q, k, v, options, given) is None:
+            return triton
         if candidate == "torch" and refusals and q.is_cuda:
             warn_of_torch("attention", tuple(refusals.items()))
         return backend
     raise ValueError(f"backend is {name!r}, which cannot serve this call: {refusal}")
+
+
+def _refusal(backend: Backend, q: Tensor, k: Tensor, v: Tensor, options: Options, given: Set[str]) -> str | None:
+    refusal = backend.refusal(q, k, v)
+    if refusal is None and (unserved := given - backend.SERVES):
+        refusal = f"it has no {' or '.join(sorted(unserved))}"
+    if refusal is None and "pages" in given and (unserved := given - cast("Paging", backend).SERVES_WITH_PAGES):
+        refusal = f"with pages it has no {' or '.join(sorted(unserved))}"
+    if refusal is None and (options.quantize or options.deterministic) and hasattr(backend, "option_refusal"):
+        refusal = cast("RefusingOptions", backend).option_refusal(q, k, v, options)
+    if refusal is None and options.block:
+        refusal = backend.block_refusal(q, v, options)
+    return refusal
 
 
 @functools.cache

@@ -190,6 +190,18 @@ def test_scratch_memory_stays_below_a_gigabyte(heads, tokens):
     assert 2 * own.tiles * own.heads * 2 * wide_launches.STORED_VALUES + lists < 1e9
 
 
+@pytest.mark.parametrize(
+    ("page", "block", "leaves"), [(1, None, True), (16, None, False), (None, 16, True), (None, 32, False)]
+)
+def test_auto_leaves_tiny_pages_and_blocks_to_triton_if_that_serves(page, block, leaves):
+    q = torch.empty(64, 1, 512, dtype=torch.bfloat16)
+    k = q.unflatten(0, (-1, page)) if page else q
+    picks = {"indices": torch.zeros(64 // block, 1, 1, dtype=torch.int32), "block": [block] * 2} if block else {}
+    for name, refusal, wanted in ("auto", None, leaves), ("auto", "it is absent", False), ("hopper", None, False):
+        with Gpu(), mock.patch.object(select.triton, "refusal", return_value=refusal):
+            assert select.choose(name, q, k, k, Options(1.0, **picks)) is (select.triton if wanted else hopper)
+
+
 def test_auto_takes_them_up_to_their_widest_dims():
     q, wider, options = *(torch.empty(1, 1, dim, dtype=torch.bfloat16) for dim in (512, 520)), Options(1.0)
     with Gpu(), mock.patch.object(select.triton, "refusal", return_value=None):

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from magi.kernels import interface
 from magi.kernels.hopper.gather import GatherBackward, GatherForward
-from magi.kernels.hopper.library import PERSISTENT, SERVES, block_refusal, refusal
+from magi.kernels.hopper.library import PERSISTENT, SERVES, block_refusal, mostly_pads, refusal
 from magi.kernels.hopper.paged import SERVES_WITH_PAGES, paged_forward
 from magi.kernels.hopper.passes import Backward, Forward, QuantizedForward, RoundingForward
 from magi.kernels.hopper.tuning import is_wide
@@ -39,6 +39,7 @@ __all__ = [
     "combine",
     "forward",
     "measure",
+    "mostly_pads",
     "paged_forward",
     "quantize_keys",
     "quantized_forward",

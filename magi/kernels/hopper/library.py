@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 
 from magi import core
+from magi.kernels import picks
 from magi.kernels.hopper.paged import cache_refusal
-from magi.kernels.hopper.tuning import GATHER_KEY_DIMS, GATHER_VALUE_DIM, WIDE, is_wide, shape_for
+from magi.kernels.hopper.tuning import (
+    GATHER_KEY_DIMS,
+    GATHER_VALUE_DIM,
+    WIDE,
+    WIDE_SMALLEST_BLOCK,
+    WIDE_SMALLEST_PAGE,
+    is_wide,
+    shape_for,
+)
 from magi.kernels.interface import Options
 from magi.kernels.schedule import picked
 
@@ -41,6 +50,15 @@ def block_refusal(q: Tensor, v: Tensor, options: Options) -> str | None:
     if unserved := options.given() - SERVES_BY_TOKEN:
         return f"with query blocks of 1 it has no {' or '.join(sorted(unserved))}"
     return None
+
+
+def mostly_pads(k: Tensor, v: Tensor, options: Options) -> bool:
+    """Whether the wide kernels would give a whole tile to each tiny page or block. Triton's tiles are far smaller."""
+    if k.ndim == 4:
+        return k.shape[1] < WIDE_SMALLEST_PAGE
+    if not options.block or options.by_token or not is_wide(k.shape[2], v.shape[2]):
+        return False
+    return picks.smallest_block(options) < WIDE_SMALLEST_BLOCK
 
 
 @functools.cache
