@@ -106,7 +106,8 @@ def _layout(lengths: Integers, slices: int, world_size: int, ulysses_size: int, 
     # Each pipeline that is tried has its lists made and played, and the best is played again, and with less early.
     tried, stages = len(RAMPS) if settings.stages is None else 1, _stages(tokens, world_size, ulysses_size, settings)
     seconds = (tried + 1 + EARLY_CUTS * (settings.stages is None)) * (7e-5 + 5e-8 * context_size) + tried * LIST_SECONDS
-    yield Cost(_STAGES, stages * seconds, stages * tried * LIST_BYTES)
+    searches = 2 if settings.cluster.one_queue else 1  # With `pack` steps and without.
+    yield Cost(_STAGES, searches * stages * seconds, searches * stages * tried * LIST_BYTES)
 
 
 def _stages(tokens: int, world_size: int, ulysses_size: int, settings: Settings) -> int:

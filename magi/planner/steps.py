@@ -217,8 +217,9 @@ def _in_one_queue(steps: Sequence[Step], *, packs: bool) -> Iterator[Step]:
 
     There, whatever has to wait holds up all behind it. A transfer is a chain of operations that each wait for the one
     before, so a kernel queued behind it would start only as it ends. Hence each transfer is held back, and starts
-    right behind the next kernel's launch, on the SM margin. The next kernel then waits for both, so one fetch at a
-    time is best, and a second stream gains nothing. Transfers keep their order, which all ranks must share.
+    right behind the next kernel's launch, on the SM margin. The next kernel then waits at least for its last
+    operation to start, so one fetch at a time is best, and a second stream gains nothing. Transfers keep their order,
+    which all ranks must share.
 
     The few SMs of the margin are slow to gather a fetch's rows. With `packs`, all SMs do that before the launch.
     """

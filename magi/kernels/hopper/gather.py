@@ -26,7 +26,7 @@ class _Pass:
         self._done: frozenset[int] = frozenset()
 
     def _launches(self, stage: int, k: Tensor, margin: SmMargin | None) -> Iterator[tuple[Any, Any]]:
-        """The first and the last arguments of each launch. The first launch outlasts the transfers of a margin."""
+        """The first and the last arguments of each launch. Only the first leaves a margin: with several, it is long."""
         flags, k = stage_flags(self.stages, stage, self._done, k.device), readable(k)
         self._done |= {stage}
         for tokens, keys, counts in list_keys(self.stages, stage, self.options):

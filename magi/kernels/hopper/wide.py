@@ -83,7 +83,7 @@ class WideBackward:
         scratch = panels, strips, new_words(2), q.new_empty(2, chunks.tiles, chunks.heads, STORED_VALUES)
         for first in range(0, len(schedule.k_edges) - 1, chunks.panels * chunks.panel):
             settings = options.scale, options.softcap or 0.0, first, chunks.panel
-            # The first launch ends only once the transfer has, so the others can have all SMs.
+            # A pass of several launches is long, so its first outlasts the transfer, and the others get all SMs.
             own_margin = margin_arguments(None if first else margin)
             sm90().wide_backward(*tensors, *scratch, *schedule.tables, schedule.k_edges, *settings, *own_margin)
 
