@@ -317,12 +317,12 @@ def test_a_gradient_is_refused():
         case.attend("auto", sink=torch.zeros(4, requires_grad=True))
 
 
-def test_auto_passes_over_hopper(monkeypatch):
+def test_auto_takes_hopper_only_for_wide_heads(monkeypatch):
     monkeypatch.setattr(triton, "refusal", lambda q, k, v: None)
     narrow, wide = (paged.draw([(2, 20)], dims=(dim, dim), dtype=torch.bfloat16) for dim in (128, 512))
     with Gpu():
-        for case in narrow, wide:
-            assert select.choose("auto", *case[:3], Options(1.0, pages=case.tables["pages"])) is triton
+        for case, wanted in (narrow, triton), (wide, select.hopper):
+            assert select.choose("auto", *case[:3], Options(1.0, pages=case.tables["pages"])) is wanted
         with pytest.raises(ValueError, match="head dims 128 and 128; with pages it needs one above 256"):
             narrow.attend("hopper", stats=("lse",))
 
