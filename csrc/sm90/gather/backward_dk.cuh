@@ -20,6 +20,7 @@ MAGI_DEVICE float4 from_other_quad(float4 four) {
 template <typename V>
 struct DkWarpgroup {
   static constexpr int kBoxes = V::kKeyDim / kBoxColumns, kValueBoxes = kValueDim / kBoxColumns;
+  static constexpr int kLanesAKey = 8;  // Their atomics add to one whole line of a key's dK.
   // A thread adds to this many keys, with this many atomics for each in a box.
   static constexpr int kOwnKeys = kLanesAKey / 2, kAtomics = kBoxColumns / 4 / kLanesAKey;
 
@@ -70,13 +71,9 @@ struct DkWarpgroup {
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
       for (int i = 0; i < kAtomics; ++i) {
-        if constexpr (kLanesAKey == 4) {
-          pending[row][i] = word(row, i);
-        } else {
-          const float4 even = word(row, 2 * i), odd = word(row, 2 * i + 1);
-          const float4 theirs = from_other_quad(second_quad ? even : odd);
-          pending[2 * row][i] = second_quad ? theirs : even, pending[2 * row + 1][i] = second_quad ? odd : theirs;
-        }
+        const float4 even = word(row, 2 * i), odd = word(row, 2 * i + 1);
+        const float4 theirs = from_other_quad(second_quad ? even : odd);
+        pending[2 * row][i] = second_quad ? theirs : even, pending[2 * row + 1][i] = second_quad ? odd : theirs;
       }
     }
   }

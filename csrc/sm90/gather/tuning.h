@@ -11,9 +11,6 @@ constexpr int kHeads = 64, kKeys = 64;  // The rows of a work tile, and the keys
 // Threads gather the keys and wgmma reads them, for which the PTX manual asks for a proxy fence. It costs a MEMBAR.
 constexpr bool kFenceGatheredRows = true;
 
-// The lanes whose atomics add to neighbouring columns of one key's dK: 4, or 8 for a whole line.
-constexpr int kLanesAKey = 8;
-
 // The registers of a thread in backward's two warpgroups that hold dQ, and in the third. They add up to 504. ptxas
 // needs 32 beside the operands of wgmma, so each of the two has room for 160 of those.
 constexpr int kDqRegisters = 192, kDkRegisters = 120;
