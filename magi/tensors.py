@@ -25,8 +25,13 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 _captured: set[object] = set()
 
 
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch finds it several times faster by an index than by a device."""
+    return torch.cuda.current_stream(device.index)
+
+
 def current_place(device: torch.device) -> Place:
-    return device, torch.cuda.current_stream(device) if device.type == "cuda" else None
+    return device, current_stream(device) if device.type == "cuda" else None
 
 
 def capturing(device: torch.device) -> bool:

@@ -9,14 +9,9 @@ import torch
 from torch import Tensor
 
 from magi.comm.transport import Tensors
-from magi.tensors import capturing
+from magi.tensors import capturing, current_stream
 
 _observing = ContextVar("observing", default=False)
-
-
-def current_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch finds it several times faster by an index than by a device."""
-    return torch.cuda.current_stream(device.index)
 
 
 @contextlib.contextmanager

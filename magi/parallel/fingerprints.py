@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from magi.tensors import upload
+from magi.tensors import current_stream, upload
 
 BLOCKS, SUMS = 1024, 4
 _CHUNK = 2**24  # So many elements are widened at a time.
@@ -66,7 +66,7 @@ def start_fingerprint(x: Tensor, dim: int, padding: Callable[[], Tensor]) -> Cal
         sums = _integer_sums(rows)
     header = tuple(x.shape), dim % x.ndim, str(x.dtype), tolerance
     on_host = sums.to("cpu", non_blocking=sums.is_cuda)
-    copied = torch.cuda.current_stream(sums.device).record_event() if sums.is_cuda else None
+    copied = current_stream(sums.device).record_event() if sums.is_cuda else None
 
     def finish() -> Fingerprint:
         if copied is not None:

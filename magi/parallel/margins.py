@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from magi.comm.streams import current_stream, observing_only, on_stream, side_stream, switched_to
+from magi.comm.streams import observing_only, on_stream, side_stream, switched_to
 from magi.comm.two_level import Wait
 from magi.kernels.interface import SmMargin
+from magi.tensors import current_stream
 
 
 def beside(x: Tensor, sms: int, transfers: Sequence[Wait], *, ends_first: bool) -> SmMargin:

@@ -9,7 +9,7 @@ from magi.comm.native import libraries, messages
 from magi.comm.native.launches import pack_struct
 from magi.comm.traffic import Traffic
 from magi.comm.transport import Op, Tensors
-from magi.tensors import accumulator_type, addressable, upload
+from magi.tensors import accumulator_type, addressable, current_stream, upload
 
 # `ScalarType` and `ReduceOp` in csrc/comm/launch.h. Other types are widened first.
 _TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3, torch.int64: 4}
@@ -55,7 +55,7 @@ class FusedReducer:
         addresses = [
             side[i].data_ptr() if side and i < len(side) else 0 for i in (0, 1) for side in (copies, own, results)
         ]
-        stream = torch.cuda.current_stream(result.device).cuda_stream if result.is_cuda else 0
+        stream = current_stream(result.device).cuda_stream if result.is_cuda else 0
         arguments = pack_struct(
             *(*addresses, len(result), heads, dim, self.table.data_ptr(), self._count),
             *(_TYPES[source.dtype], _TYPES[result.dtype], _OPS[op], self._sms, result.device.index or 0, stream),

@@ -14,6 +14,7 @@ from magi.kernels.operands import clear_padding, readable, without_padding
 from magi.kernels.schedule.picked import narrowed
 from magi.kernels.schedule.stages import Stages
 from magi.kernels.schedule.tables import TileSchedule
+from magi.tensors import current_stream
 
 
 def margin_arguments(margin: SmMargin | None) -> tuple[int, int, Callable[[], None] | None]:
@@ -140,7 +141,7 @@ class Backward:
             dk.zero_(), dv.zero_()
         tables, scales = (*schedule.tables, launches.counter(k.device)), (options.scale, options.softcap or 0.0)
         if self.follower is not None:
-            self.follower.wait_stream(torch.cuda.current_stream(k.device))
+            self.follower.wait_stream(current_stream(k.device))
             self.follower = None
         launch = sm90().backward_tile64 if self.shape.tile64 else sm90().backward
         launch(
