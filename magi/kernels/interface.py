@@ -172,6 +172,13 @@ class RefusingOptions(Protocol):
         """Why it cannot serve that option in this call; or None if it can."""
 
 
+class Padding(Protocol):
+    """A back end whose tiles are far larger than some of the pages or picked blocks that it serves."""
+
+    def mostly_pads(self, k: Tensor, v: Tensor, options: Options) -> bool:
+        """Whether so much of each tile would be padding in this call that a slower back end would end sooner."""
+
+
 class Requests(NamedTuple):
     """The sequences of a call with a paged cache. The tensors are int32 or int64, and their values are unchecked.
 

@@ -8,11 +8,13 @@ from typing import cast
 from torch import Tensor
 
 from magi.kernels import ampere, hopper, torch_backend, triton
-from magi.kernels.interface import Backend, Options, Paging, RefusingOptions
+from magi.kernels.interface import Backend, Options, Padding, Paging, RefusingOptions
 
 # Fastest first: the order in which "auto" tries them.
 BACKENDS: dict[str, Backend] = {"hopper": hopper, "ampere": ampere, "triton": triton, "torch": torch_backend}
 NAMES = ("auto", *BACKENDS)
+# So much slower than any kernel that "auto" takes it only if nothing else serves the call.
+LAST_RESORT = "torch"
 
 
 def check_name(name: str) -> None:
@@ -21,19 +23,25 @@ def check_name(name: str) -> None:
 
 
 def choose(name: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Backend:
-    """The back end of this name, one of NAMES, if it can serve this call."""
-    given, refusals = options.given(), {}
+    """The back end of this name, one of NAMES, if it can serve this call.
+
+    "auto" passes over one whose tiles would be mostly padding, if the kernels of a later one serve the call.
+    """
+    given, refusals, padding = options.given(), {}, None
     for candidate in BACKENDS if name == "auto" else (name,):
         backend = BACKENDS[candidate]
         if (refusal := _refusal(backend, q, k, v, options, given)) is not None:
             refusals[candidate] = refusal
-            continue
-        wasteful = name == "auto" and backend is hopper and hopper.mostly_pads(k, v, options)
-        if wasteful and _refusal(triton, q, k, v, options, given) is None:
-            return triton
-        if candidate == "torch" and refusals and q.is_cuda:
-            warn_of_torch("attention", tuple(refusals.items()))
-        return backend
+        elif hasattr(backend, "mostly_pads") and cast("Padding", backend).mostly_pads(k, v, options):
+            padding = padding or backend
+        elif candidate != LAST_RESORT:
+            return backend
+        elif padding is None:
+            if refusals and q.is_cuda:
+                warn_of_torch("attention", tuple(refusals.items()))
+            return backend
+    if padding is not None:
+        return padding
     raise ValueError(f"backend is {name!r}, which cannot serve this call: {refusal}")
 
 
