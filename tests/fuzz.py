@@ -1,4 +1,4 @@
-"""Holds random masks, shapes, types, strides, options, latents, picks and pages to fp64: `python -m tests.fuzz`."""
+"""Holds random masks, shapes, types, strides, options, picks, pages and 8-bit calls to fp64: `python -m tests.fuzz`."""
 
 import argparse
 import contextlib
@@ -14,7 +14,7 @@ import torch
 
 from magi.kernels.ampere import library
 from magi.kernels.hopper import tile64
-from tests import features, paged, strategies
+from tests import features, paged, strategies, test_quantize
 from tests.emulator import Gpu
 
 HEADS = (1, 1), (2, 1), (3, 3), (4, 2), (7, 1), (8, 1), (12, 4)
@@ -23,6 +23,7 @@ TILE64_SHARE = 7  # One seed in this many gets Hopper's kernels for tiles of 64,
 LATENT_SHARE = 5  # One seed in this many has a shared latent, unless its values are wider than its keys.
 WIDE_SHARE = 17  # One of Hopper's seeds in this many has a head dim above 256.
 GATHER_SHARE = 13  # One of Hopper's seeds in this many has picks by token, on a latent that its kernels serve.
+QUANTIZE_SHARE = 11  # One seed in this many also has a call in 8 bits, unless it is Triton's.
 GATHER_HEADS = (16, 1), (24, 1), (64, 1), (32, 2), (128, 1)
 # Triton gets one seed in this many, and few variants, since each takes seconds to compile. Those seeds also have pages.
 TRITON_SHARE = 8
@@ -69,12 +70,41 @@ def check_pages(seed, device):
         raise
 
 
+@contextlib.contextmanager
+def on_kernels(seed, emulated, family):
+    with (
+        Gpu(sms=[1, 2, 3, 6, 16][seed % 19 % 5], seed=seed) if emulated else contextlib.nullcontext(),
+        library.forced(family) if family else contextlib.nullcontext(),
+        mock.patch.object(tile64, "_pays", return_value=seed % TILE64_SHARE == 0),
+    ):
+        yield
+
+
+def check_8bit(seed, device, family):
+    rng, emulated = np.random.default_rng([seed, 4]), device == "emulator"
+    quantize = str(rng.choice(["int8", "fp8"] if family in (None, "ada") else ["int8"]))
+    mask, dense, tensors, options = test_quantize.random_case(seed, int(rng.choice([64, 128])))
+    tensors = [x.half() if family == "turing" else x for x in tensors]
+    where = "cpu" if emulated else device, backend_of(seed, device, family)
+    try:
+        with on_kernels(seed, emulated, family):
+            given = features.with_nan(tensors, dense, {})
+            results = test_quantize.attend(given, mask, *where, quantize=quantize, **options)
+        wanted = test_quantize.exact(tensors, dense, options)
+        test_quantize.check(results, wanted, 0.3, 0.08 if quantize == "int8" else 0.25)
+    except Exception as error:
+        error.add_note(f"{quantize}, {tensors[0].dtype}, q {[*tensors[0].shape]}, {mask.area} pairs, {[*options]}")
+        raise
+
+
 def check(seed, device, family=None):
+    rng, backend = np.random.default_rng([seed, 1]), backend_of(seed, device, family)
     if seed % TRITON_SHARE == 0 and device != "emulator" and not family:
         check_pages(seed, device)
-    rng, backend = np.random.default_rng([seed, 1]), backend_of(seed, device, family)
-    gpu = Gpu(sms=[1, 2, 3, 6, 16][seed % 11 % 5], seed=seed) if device == "emulator" else contextlib.nullcontext()
-    device = "cpu" if device == "emulator" else device
+    if seed % QUANTIZE_SHARE == 5 and backend != "triton":
+        check_8bit(seed, device, family)
+    emulated = device == "emulator"
+    device = "cpu" if emulated else device
 
     def pick(*choices):
         return choices[rng.integers(len(choices))]
@@ -118,11 +148,7 @@ def check(seed, device, family=None):
         # The caps of real models. The larger scale brings some logits near them.
         options |= {"softcap": pick(20.0, 50.0), "scale": pick(1, 4) * dims[0] ** -0.5}
     try:
-        with (
-            gpu,
-            library.forced(family) if family else contextlib.nullcontext(),
-            mock.patch.object(tile64, "_pays", return_value=seed % TILE64_SHARE == 0),
-        ):
+        with on_kernels(seed, emulated, family):
             results = features.run(mask, given + tensors[4:], options | more, backend)
         features.check(results, tensors, dense, options, device)
     except Exception as error:
