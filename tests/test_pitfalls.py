@@ -88,6 +88,20 @@ def test_large_scores(target, factor):
     target.check(Mask.causal(400), causal_documents([400]), q * factor, k * factor, v, dout)
 
 
+@each(ALONE)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_huge_logits_give_no_wrong_number(target, dtype):
+    """Each row's best key takes all the weight. Past the limit of about 1e8, a row may show NaN instead."""
+    target = target if target.family else target._replace(dtype=dtype)
+    q, k, v, *_ = target.draw((64, 200), (2, 2))
+    best = torch.einsum("qhd,khd->qhk", q.double(), k.double()).argmax(dim=2)
+    wanted = v[best, torch.arange(2, device=v.device)]
+    for scale in 1e5, 1e7, 1e8, 1e10:
+        out, _ = target.attend(Mask.full(64, 200), scale=scale)(q, k, v)
+        numbers = out.isfinite().all(dim=2) | (scale == 1e5)
+        torch.testing.assert_close(out[numbers], wanted[numbers], rtol=0.02, atol=0.01)
+
+
 @everywhere
 def test_fp16_does_not_overflow(target):
     q, k, v, *_ = target._replace(dtype=torch.float16).draw((5, 4096))

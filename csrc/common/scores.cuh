@@ -32,6 +32,16 @@ MAGI_DEVICE float fast_tanh(float x) {
   return x;
 }
 
+// The logit of a row's largest score, to subtract from all its logits. Those come out of an fma, unrounded, so the
+// largest P is exp2 of this product's rounding error, which grows with the logits. Rounding down makes that P at least
+// 1: past about 1e8 it overflows and the row shows NaN, where an underflow would give zeros in silence.
+MAGI_DEVICE float top_logit(float score, float scale) { return __fmul_rd(score, scale); }
+
+// `part / row_sum`, or NaN for a sum that has overflowed: from 2^126 on, the fast division gives 0.
+MAGI_DEVICE float share_of(float part, float row_sum) {
+  return row_sum < 0x1p126f ? __fdividef(part, row_sum) : CUDART_NAN_F;
+}
+
 // tanh(score * scale / cap). The factor cap is folded into the softmax's scale.
 template <int kCount>
 MAGI_DEVICE void apply_softcap(float (&scores)[kCount], float scale_over_cap) {

@@ -64,7 +64,7 @@ MAGI_DEVICE void write_band(const ForwardArguments& arguments, const WorkTile& w
 
     float sum = row.row_sum + __shfl_xor_sync(kAllLanes, row.row_sum, 1);
     sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    float offset = 0, factor = sum == 0 ? 0 : __fdividef(1, sum);
+    float offset = 0, factor = sum == 0 ? 0 : share_of(1, sum);
     if (V::kQuantized && real && sum != 0) {
       const Quantization& bytes = arguments.quantization;
       const int64_t own =

@@ -59,7 +59,7 @@ struct Softmax {
         for (int half = 0; half < 2; ++half) {
           SoftmaxRow& row = rows[band][half];
           const float top = max_of_row(row.max_score);
-          const float moved = exceeds(row, top) ? __fmul_rn(top, row.scale) : row.row_max;
+          const float moved = exceeds(row, top) ? top_logit(top, row.scale) : row.row_max;
           factor[half] = fast_exp2(row.row_max - moved);
           row.row_max = moved, row.row_sum *= factor[half];
         }

@@ -44,7 +44,7 @@ struct SoftmaxState {
     float own = row_sum[row] + __shfl_xor_sync(kAllLanes, row_sum[row], 1);
     own += __shfl_xor_sync(kAllLanes, own, 2);
     const float total = fmaf(own, kept, fast_exp2(__fmul_rn(sink, CUDART_L2E_F) - base));
-    return own == 0 ? float2{sink, 0} : float2{(base + __log2f(total)) * CUDART_LN2_F, __fdividef(kept, total)};
+    return own == 0 ? float2{sink, 0} : float2{(base + __log2f(total)) * CUDART_LN2_F, share_of(kept, total)};
   }
 };
 
@@ -80,7 +80,7 @@ struct Softmax : SoftmaxState {
       top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 1));
       top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 2));
       const bool first = limit[row] == -INFINITY & top[row] > -INFINITY, moves = first | top[row] > bound(row_max[row]);
-      const float moved = select(moves, __fmul_rn(top[row], scale), row_max[row]);
+      const float moved = select(moves, top_logit(top[row], scale), row_max[row]);
       factor[row] = fast_exp2(fminf(row_max[row] - moved, 0));  // A row's first max may be below 0.
       row_sum[row] *= factor[row];
       row_max[row] = moved;

@@ -12,9 +12,10 @@ from magi.kernels.hopper import heuristics
 from magi.kernels.interface import Options, SmMargin
 from magi.kernels.picks import with_picks
 from magi.kernels.schedule.stages import HostStages
-from tests import features, oracle, strategies, test_quantize
+from tests import features, oracle, strategies, test_pitfalls, test_quantize
 from tests.emulator import Gpu
 from tests.kernels.test_picked import scattered
+from tests.targets import Target
 
 DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 each_kernel = pytest.mark.parametrize("dims", DIMS, ids=lambda dims: f"d{dims[0]}")
@@ -189,3 +190,10 @@ def test_varlen(deterministic, seed):
         over = Varlen(torch.tensor(cu), window=70)
         check(over, mask.to_dense(), *draw(mask.shape, (2, 1), DIMS[0], seed), deterministic=deterministic)
     assert ran(gpu, "find_zones")
+
+
+@pytest.mark.parametrize("backend", ["hopper", "ampere"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_huge_logits_give_no_wrong_number(backend, dtype, seed):
+    with Gpu(seed=seed):
+        test_pitfalls.test_huge_logits_give_no_wrong_number(Target("cpu", backend, dtype, 64), dtype)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from magi.kernels.triton.masking import apply_mask
-from magi.kernels.triton.scores import LOG2_E, ScoreOptions, adjust, finite, kept, locate
+from magi.kernels.triton.scores import LOG2_E, ScoreOptions, adjust, checked_sum, finite, kept, locate
 from magi.kernels.triton.steps import Tables, View, advance, read, read_step, read_step_tail, work_tile, write
 
 
@@ -80,6 +80,7 @@ def attend(
         total = tl.dot(p.to(values.dtype), values, total * rescale[:, None])
         cursor = advance(tables, cursor, True)
 
+    row_sum = checked_sum(row_max, row_sum)
     if max_logits is not None:
         for own in range(head, head + pack):
             peak = tl.max(tl.where(valid & (row_heads == own), row_max, -float("inf")))

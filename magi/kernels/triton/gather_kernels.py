@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from magi.kernels.triton.forward_kernels import normalized, read_max_and_sum, softmax_step
-from magi.kernels.triton.scores import LOG2_E, ScoreOptions, adjust, finite, kept
+from magi.kernels.triton.scores import LOG2_E, ScoreOptions, adjust, checked_sum, finite, kept
 from magi.kernels.triton.steps import View, add, read, write
 
 _COUNTS = ["columns", "mask_heads", "heads", "group", "own_heads", "in_fp32"]
@@ -112,6 +112,7 @@ def attend_gathered(
             p = tl.where(kept(scoring, row_heads[:, None], outer, inner, 0), p, 0.0)
         total = tl.dot(p.to(values.dtype), values, total * rescale[:, None])
 
+    row_sum = checked_sum(row_max, row_sum)
     if max_logits is not None:
         tl.atomic_max(max_logits + row_heads, row_max / LOG2_E, mask=valid, sem="relaxed")
     if in_fp32:

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from magi.kernels.triton.inversion import BIT_ROW, LIST, NO_VISIT, ORIGIN, PLACE, TAG, VISIT_WORDS
 from magi.kernels.triton.lookup import MaskLookup, bit_word, has_bit
-from magi.kernels.triton.scores import ScoreOptions, adjust, finite, kept, locate
+from magi.kernels.triton.scores import ScoreOptions, adjust, checked_sum, finite, kept, locate
 from magi.kernels.triton.steps import View, add, read, write
 
 _COUNTS = [*ORIGIN, "chunk", "first_place", "tiles"]
@@ -201,7 +201,7 @@ def attend_inverted(
 
             row_max = tl.max(scores, 1) * scoring.unit
             p = tl.exp2(scores * scoring.unit - finite(row_max)[:, None])
-            row_sum = tl.sum(p, 1)
+            row_sum = checked_sum(row_max, tl.sum(p, 1))
             row_sum = tl.where(row_sum == 0, 1.0, row_sum)
             if scoring.seeds is not None:
                 p = tl.where(kept(scoring, heads[:, None], positions, key_positions, 0), p, 0.0)

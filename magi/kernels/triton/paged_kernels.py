@@ -11,7 +11,7 @@ import triton.language as tl
 
 from magi.kernels.triton import paged_builder as words
 from magi.kernels.triton.forward_kernels import normalized, read_max_and_sum, softmax_step
-from magi.kernels.triton.scores import LOG2_E, ScoreOptions, adjust, finite
+from magi.kernels.triton.scores import LOG2_E, ScoreOptions, adjust, checked_sum, finite
 from magi.kernels.triton.steps import View, read, write
 
 
@@ -99,6 +99,7 @@ def attend_paged(
         p, rescale, row_max, row_sum = softmax_step(scores, scoring.unit, row_max, row_sum)
         total = tl.dot(p.to(values.dtype), values, total * rescale[:, None])
 
+    row_sum = checked_sum(row_max, row_sum)
     if max_logits is not None:
         tl.atomic_max(max_logits + row_heads, row_max / LOG2_E, mask=valid, sem="relaxed")
     partial = tl.load(descriptor + words.PARTIAL)

@@ -71,3 +71,13 @@ def _mix(x: tl.tensor) -> tl.tensor:
 def finite(row_max: tl.tensor) -> tl.tensor:
     """Rows that have seen no key subtract 0, as -inf less -inf is NaN."""
     return tl.where(row_max == -float("inf"), 0.0, row_max)
+
+
+@triton.jit
+def checked_sum(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    """The rows' sums of P, with NaN where P has left its type's range, which would give zeros in silence.
+
+    A row's largest P is exp2 of the rounding error of `row_max`. That is far from 1 once logits pass about 1e8.
+    """
+    sound = ((row_sum > 2**-10) & (row_sum < float("inf"))) | (row_max == -float("inf"))
+    return tl.where(sound, row_sum, float("nan"))
