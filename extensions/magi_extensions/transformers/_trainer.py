@@ -3,15 +3,14 @@
 # mypy: disable-error-code="import-untyped"
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DataLoader
@@ -20,19 +19,15 @@ from transformers.trainer_utils import seed_worker
 
 from magi_extensions.transformers import _images, _models
 from magi_extensions.transformers._batches import prepare
-from magi_extensions.transformers._evaluation import FILLER, LockstepBatches, joined_rows, without_filler
+from magi_extensions.transformers._evaluation import FILLER, LockstepBatches, without_filler
 from magi_extensions.transformers._masked_lm import MaskedLabels
 from magi_extensions.transformers._packing import Packing
-from magi_extensions.transformers._trl_calls import whole_batch_calls
-from magi_extensions.transformers._trl_trainers import DPO, SFT, served_trainer
-
-if TYPE_CHECKING:
-    _Trainer = Any
-else:
-    _Trainer = object
+from magi_extensions.transformers._trainer_settings import check_settings
+from magi_extensions.transformers._trl_steps import TrlSteps
+from magi_extensions.transformers._trl_trainers import DPO, served_trainer
 
 
-class ContextParallelMixin(_Trainer):  # type: ignore[misc]
+class ContextParallelMixin(TrlSteps):
     """List it before `Trainer`, or a subclass of it, and set `parallelism_config=ParallelismConfig(cp_size=...)`.
 
     Each `cp_size` neighbouring ranks then share their batches. To accelerate, all ranks are data-parallel, under DDP
@@ -58,9 +53,7 @@ class ContextParallelMixin(_Trainer):  # type: ignore[misc]
         self._is_set_up = True
         options, accelerator, size = self.args, self.accelerator, self.get_cp_size()
         self._shifts = not _models.is_masked_lm(type(_models.checked_model(self.model)))
-        for setting, is_set in self._refused_settings().items():
-            if is_set:
-                raise ValueError(f"ContextParallelMixin cannot honour {setting}")
+        check_settings(self, self._trl)
         if options.world_size % size:
             raise ValueError(f"cp_size is {size}, but must divide the number of ranks, {options.world_size}")
 
@@ -77,41 +70,6 @@ class ContextParallelMixin(_Trainer):  # type: ignore[misc]
             if options.device.type == "cpu":
                 # Samplers draw from the same generator as dropout, which draws more on a rank with more tokens.
                 accelerator.rng_types = [*accelerator.rng_types, "torch"]
-
-    def _refused_settings(self) -> dict[str, object]:
-        """Each setting that would go wrong, with its cause, and whether it is set."""
-        options, accelerator, size = self.args, self.accelerator, self.get_cp_size()
-        others = accelerator.parallelism_config
-        always = {
-            "compute_loss_func, which would shift one rank's labels; override compute_loss": self.compute_loss_func,
-            "several GPUs in one process, which would split the plan's tokens; launch with torchrun": options.n_gpu > 1,
-            "DeepSpeed, under which each rank gets another batch; use DDP or FSDP": self.is_deepspeed_enabled,
-            "tp_size, sp_size, or a cp_size from outside TrainingArguments, which also claim the ranks": others
-            and others.non_data_parallel_size > 1,
-            "label_smoothing_factor in SFTTrainer, which needs all tokens' logits on one rank; use Trainer": (
-                self._trl == SFT and options.label_smoothing_factor
-            ),
-        }
-        on_several_ranks = {
-            "dispatch_batches, which gives each rank another batch": accelerator.dispatch_batches,
-            "batch_rebalance, which gives each rank another batch": options.train_sampling_strategy
-            == "batch_rebalance",
-            "dataloader_in_order=False, under which each rank takes the batch that its workers finish first": (
-                not options.dataloader_in_order and options.dataloader_num_workers > 1
-            ),
-            "auto_find_batch_size, under which one rank restarts while the others wait for its keys": (
-                options.auto_find_batch_size
-            ),
-            "optim='lomo' or 'adalomo', which apply each rank's gradients before they are averaged": options.optim
-            in ("lomo", "adalomo"),
-            "eval_use_gather_object, which gathers each row from every rank of its replica": (
-                options.eval_use_gather_object
-            ),
-            "batch_eval_metrics with 'inputs', which gives one replica's inputs with all replicas' predictions": (
-                options.batch_eval_metrics and "inputs" in options.include_for_metrics and options.world_size > size
-            ),
-        }
-        return always | (on_several_ranks if size > 1 else {})
 
     def get_cp_size(self) -> int:
         return 1 if self.args.parallelism_config is None else int(self.args.parallelism_config.cp_size)
@@ -181,44 +139,10 @@ class ContextParallelMixin(_Trainer):  # type: ignore[misc]
             return self._whole_batches, inputs
         return contextlib.nullcontext, self._prepare_share(model, inputs)
 
-    @contextlib.contextmanager
-    def _whole_batches(
-        self, is_filler: bool = False, gathers: tuple[str, ...] = ("gather", "gather_for_metrics")
-    ) -> Iterator[None]:
-        """Meanwhile TRL sees a replica as one process: its models take whole batches, and `gathers` join replicas."""
-
-        def prepare_share(model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
-            # The hooks sit inside DDP, but `prepare` must see whether DDP waits for a vision tower.
-            wrapped = self.model_wrapped if model is self.model else model
-            return self._prepare_share(wrapped, batch | {FILLER: is_filler})
-
-        def join(x: Tensor) -> Tensor:
-            return joined_rows(torch.atleast_1d(x.detach())[: 0 if is_filler else None], self._replicas)
-
-        # Under dropout or NEFTune, each row's prompt has noise of its own.
-        shares_prompts = self._trl == DPO and self.args.disable_dropout and self.neftune_noise_alpha is None
-        with contextlib.ExitStack() as stack:
-            for model in (self.model, getattr(self, "ref_model", None)):
-                if model is not None:
-                    stack.enter_context(whole_batch_calls(model, prepare_share, shares_prompts))
-            for name in gathers if self._cp_mesh is not None else ():
-                stack.enter_context(patch.object(self.accelerator, name, partial(recursively_apply, join)))
-            yield
-
-    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
-        """`DPOTrainer`'s pass over a data set. It needs `gather_for_metrics` to cut off the last batches' filling."""
-        self._set_up()
-        with self._whole_batches(gathers=("gather",)):
-            return super()._precompute_ref_logps(*args, **kwargs)
-
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """This rank's loss. Its mean over all ranks is the loss of one process that has all replicas' batches."""
-        if self._trl == SFT and num_items_in_batch is None and not self.model_accepts_loss_kwargs:
-            # TRL would take a mean for each replica. Given a count, it divides the router's loss by the step's batches.
-            with patch.object(self, "current_gradient_accumulation_steps", 1, create=True):
-                return super().compute_loss(model, inputs, return_outputs, self._count_labels([inputs]))
         if self._trl:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         options, smoother = self.args, self.label_smoother
@@ -277,20 +201,6 @@ class ContextParallelMixin(_Trainer):  # type: ignore[misc]
         if not labels or any(x is None for x in labels):
             return loss, logits, None
         return loss, logits, labels[0] if len(labels) == 1 else labels
-
-    def _trl_prediction_step(
-        self, model: nn.Module, inputs: dict[str, Any], *options: Any
-    ) -> tuple[Tensor | None, Tensor | None, Any]:
-        is_filler = inputs.pop(FILLER, False)
-        count = self._count_labels([inputs])
-        with (
-            self._whole_batches(is_filler),
-            # TRL passes no count in evaluation. Given one, it divides the router's loss by the accumulated batches.
-            patch.object(self, "compute_loss", partial(self.compute_loss, num_items_in_batch=count)),
-            patch.object(self, "current_gradient_accumulation_steps", 1, create=True),
-        ):
-            loss, logits, labels = super().prediction_step(model, inputs, *options)
-        return self._mean_over_ranks(loss), logits, labels
 
     def _mean_over_ranks(self, loss: Tensor) -> Tensor:
         if self._cp_mesh is None:
