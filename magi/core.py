@@ -10,7 +10,7 @@ import torch
 PATH = Path(__file__).parent / "lib" / "libmagi_core.so"
 SM80_PATH = PATH.with_name("libmagi_sm80.so")
 SM90_PATH = PATH.with_name("libmagi_sm90.so")
-INTERFACE = 15  # See csrc/common/version.h.
+INTERFACE = 16  # See csrc/common/version.h.
 _REINSTALL = "`pip install --force-reinstall --no-deps --no-cache-dir .` in magi's source folder"
 
 

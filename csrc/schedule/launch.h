@@ -81,6 +81,11 @@ struct PickedArguments {
 
 void launch_build_picked(const PickedArguments& arguments, cudaStream_t stream);
 
+// Sorts each range of each mask head's `count` descriptors, the most steps first. `ranges` has the first and the stop
+// of each descriptor's own.
+void launch_sort_picked(const TileDescriptor* descriptors, const int2* ranges, int mask_heads, int count,
+                        TileDescriptor* sorted, cudaStream_t stream);
+
 // Fails an assert unless each of the `count` picks is -1 or below `blocks`.
 void launch_check_picks(const int* indices, int64_t count, int blocks, cudaStream_t stream);
 

@@ -6,6 +6,9 @@
 //   mark_picks     A thread takes one pick of one query tile, and sets its bit. A repeat sets the same bit.
 //   keep_picked    A warp takes one descriptor in one mask head. It walks the mask's runs twice, a lane a tile: to
 //                  count the steps whose bit is set, and after reserving that many runs, to write them.
+//   sort_picked    A warp takes one descriptor in one mask head. It counts those of its range that have more steps,
+//   which
+//                  gives its place. Only Hopper's backward asks for that.
 //
 // A row of bits belongs to the outer side, so the lanes read neighbouring bits, and inverting the lists costs nothing
 // more. Where a descriptor's runs lie varies between calls. Their order does not, so neither do the results.
@@ -107,6 +110,21 @@ __global__ void keep_picked(const PickedArguments arguments) {
   }
 }
 
+__global__ void sort_picked(const TileDescriptor* descriptors, const int2* ranges, int count, int64_t total,
+                            TileDescriptor* sorted) {
+  const int lane = threadIdx.x % warpSize;
+  for (int64_t index = thread_in_grid() / warpSize; index < total; index += threads_in_grid() / warpSize) {
+    const int own = index % count, steps = descriptors[index].steps;
+    const auto [first, stop] = ranges[own];
+    int before = 0;
+#pragma unroll 4
+    for (int other = first + lane; other < stop; other += 32)
+      before += descriptors[index - own + other].steps + (other < own) > steps;  // Ties keep their order.
+    for (int distance = 1; distance < 32; distance *= 2) before += __shfl_xor_sync(kAllLanes, before, distance);
+    if (lane == 0) sorted[index - own + first + before] = descriptors[index];
+  }
+}
+
 void launch(auto kernel, int64_t threads, cudaStream_t stream, const auto&... arguments) {
   if (threads == 0) return;
   cudaLaunchConfig_t config{};
@@ -120,6 +138,12 @@ void launch(auto kernel, int64_t threads, cudaStream_t stream, const auto&... ar
 void launch_build_picked(const PickedArguments& arguments, cudaStream_t stream) {
   launch(mark_picks, int64_t{arguments.query_tiles} * arguments.mask_heads * arguments.picks, stream, arguments);
   launch(keep_picked, int64_t{arguments.count} * arguments.mask_heads * 32, stream, arguments);
+}
+
+void launch_sort_picked(const TileDescriptor* descriptors, const int2* ranges, int mask_heads, int count,
+                        TileDescriptor* sorted, cudaStream_t stream) {
+  const int64_t total = int64_t{mask_heads} * count;
+  launch(sort_picked, total * 32, stream, descriptors, ranges, count, total, sorted);
 }
 
 void launch_check_picks(const int* indices, int64_t count, int blocks, cudaStream_t stream) {

@@ -34,6 +34,12 @@ void build_picked(Tensor indices, Tensor query_blocks, Tensor key_blocks, int bl
                       scope.stream);
 }
 
+void sort_picked(Tensor descriptors, Tensor ranges, Tensor sorted) {
+  const StreamScope scope(sorted);
+  launch_sort_picked(data<TileDescriptor>(descriptors), data<int2>(ranges), descriptors.size(0), descriptors.size(1),
+                     data<TileDescriptor>(sorted), scope.stream);
+}
+
 void check_picks(Tensor indices, int blocks) {
   const StreamScope scope(indices);
   launch_check_picks(data<int>(indices), indices.numel(), blocks, scope.stream);
@@ -51,5 +57,6 @@ void list_blocks(Tensor indices, Tensor listed) {
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(check_picks, check_picks)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(list_blocks, list_blocks)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_picked, build_picked)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(sort_picked, sort_picked)
 
 }  // namespace magi

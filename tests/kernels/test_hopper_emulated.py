@@ -158,13 +158,14 @@ def test_8_bits_with_picks_are_as_close_to_fp64_as_on_the_torch_back_end(quantiz
 @pytest.mark.parametrize(
     ("block", "groups", "dims"), [(128, 1, DIMS[0]), ((128, 40), 2, DIMS[0]), (([0, 70, 70, 330], 100), 4, DIMS[2])]
 )
-def test_picked_blocks(block, groups, dims, seed):
+def test_picked_blocks(block, groups, dims, seed, monkeypatch):
+    monkeypatch.setattr("magi.kernels.hopper.tuning.SORT_FROM", 0)
     mask = Mask.documents([290, 7, 33], causal=seed % 2 == 0)
     tensors, options = draw(mask.shape, (4, 2), dims, seed)
     options |= features.draw_picks(mask.shape, block, groups, 3, seed=seed)
     with Gpu(seed=seed) as gpu:
         check(mask, mask.to_dense(), tensors, options)
-    assert len(ran(gpu, "keep_picked")) == 2
+    assert len(ran(gpu, "keep_picked")) == 2 and ran(gpu, "sort_picked")
 
 
 def test_deterministic_backward_with_picks_by_head_in_stages(seed):

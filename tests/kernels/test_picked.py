@@ -96,6 +96,19 @@ def test_each_picked_pair_is_computed_once_and_no_tile_in_vain(device, native, s
                     np.testing.assert_array_equal(*(x > 0 for x in by_tile))
 
 
+@pytest.mark.parametrize("native", [True], indirect=True)
+@pytest.mark.parametrize("most", [1, 40, 200])
+def test_the_longest_come_first_within_a_document(device, native, most):
+    mask = Mask.documents([16 * 70, 16 * 70, 16 * 3])
+    picked = narrowed(HostStages([mask]), options_of(features.draw_picks(mask.shape, 16, 2, 9), 2, device))
+    (schedule,) = picked.build(TILINGS[2], native=native)
+    edges = sorted({0, 143, *range(70, 0, -most), *range(140, 70, -most), *range(143, 140, -most)})
+    for head, found in enumerate(picked.longest_first(0, schedule, most).descriptors.cpu().numpy()):
+        ranges = np.split(descriptors_of(schedule, head), edges[1:-1])
+        wanted = [own[np.argsort(-own[:, tables.STEPS], kind="stable")] for own in ranges]
+        np.testing.assert_array_equal(found, np.concatenate(wanted))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_an_ordered_step_waits_for_the_last_earlier_descriptor_at_its_tile(device, seed):
     stages, keywords, visible = random_case(seed)

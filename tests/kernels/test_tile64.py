@@ -90,7 +90,9 @@ def test_stages_leave_partial_results(place, heads):
         oracle.check(results, q, k, v, visible, dout, dlse)
 
 
-def test_picks_in_the_stages_of_a_plan(place):
+def test_picks_in_the_stages_of_a_plan(place, monkeypatch):
+    monkeypatch.setattr(tuning, "SORT_FROM", 0)
+    monkeypatch.setattr(launches, "_sms", lambda device: 2)  # So few that each stage is sorted.
     mask = Mask.causal(400 * place.growth)
     stages, rows, columns = scattered(mask, np.random.default_rng(0), 2)
     keywords = features.draw_picks(mask.shape, 64, 3, 4 * place.growth)

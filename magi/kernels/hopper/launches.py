@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from magi.core import core
-from magi.kernels.hopper import heuristics, splits
+from magi.core import core, serves
+from magi.kernels.hopper import heuristics, splits, tuning
 from magi.kernels.hopper.heuristics import BackwardConfig, ForwardConfig
 from magi.kernels.hopper.tile64 import pack_size as tile64_pack_size
 from magi.kernels.hopper.tuning import BACKWARD_QUERIES, FORWARD_QUERIES, TILE64, KernelShape
@@ -123,7 +123,15 @@ def backward(
         if host and not fp32 and (cut := splits.split_queries(host, group, k_heads, config.splits, sms)):
             config = config._replace(splits=1, section=k_heads)
             return BackwardLaunch(_refined(schedule, cut.descriptors, cut.runs), config, cut.accumulated)
+        if isinstance(stages, PickedStages) and not deterministic and sorting_pays(config):
+            by_length = stages.longest_first(stage, schedule, tuning.SORTED_WAVES * sms)
+            return BackwardLaunch(by_length, config, accumulated(config))
         return BackwardLaunch(schedule, config, accumulated(config))
+
+    def sorting_pays(config: BackwardConfig) -> bool:
+        """Some key tiles are picked more often than others, and a long work tile that starts last holds up the end."""
+        work_tiles = len(hints.steps) * k_heads * config.splits
+        return work_tiles > sms and hints.total * heads >= tuning.SORT_FROM * work_tiles and serves(device)
 
     def accumulated(config: BackwardConfig) -> range:
         return range(k_len if config.splits > 1 and not fp32 else 0)

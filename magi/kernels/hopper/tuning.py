@@ -80,6 +80,9 @@ LARGEST_STAGE_SECTION = 8
 # Splits of a key tile's queries run out of step and miss L2. They still beat whole work tiles that are this many times
 # an SM's share.
 SPLIT_QUERIES_ABOVE = 1.5
+# With picks, work tiles of at least this many steps in the mean are sorted by length on the device, this many waves at
+# a time. With two, the SMs that got the longest of one wave get the shortest of the next.
+SORT_FROM, SORTED_WAVES = 16, 2
 
 # Deterministic backward.
 

@@ -2,7 +2,7 @@
 
 The host builds the mask's own schedule once, in tiles that lie within blocks (envelope.py). Each call then keeps, for
 each mask head, the steps whose key block is listed for their query block, each as a run of its own. The descriptors'
-order, the edges and the bitmasks stay the mask's.
+order, the edges and the bitmasks stay the mask's; a back end may then ask for the longest descriptors first.
 """
 
 import math
@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from magi import core
+from magi.arrays import expand, groups
 from magi.kernels import picks
 from magi.kernels.interface import Options
 from magi.kernels.schedule import picked_torch, tables
 from magi.kernels.schedule.envelope import Envelope, envelope_of
 from magi.kernels.schedule.lists import Lists
 from magi.kernels.schedule.stages import Stages
-from magi.kernels.schedule.tables import Hints, TileSchedule, Tiling
+from magi.kernels.schedule.tables import Hints, HostTables, TileSchedule, Tiling
 
 # A tile lies within a block, so with smaller ones nearly all of a step is wasted, and gathering is faster.
 SMALLEST_BLOCK = 16
@@ -36,6 +37,15 @@ def block_refusal(q: Tensor, v: Tensor, options: Options) -> str | None:
 def narrowed(stages: Stages, options: Options, *, ordered: bool = False) -> Stages:
     """The stages, with only the tiles that `options.indices` lists, if there are any. See tables.py for `ordered`."""
     return stages if options.indices is None else PickedStages(envelope_of(stages, options), options.indices, ordered)
+
+
+def _ranges(whole: HostTables, most: int) -> tables.Table:
+    """The first and the stop of each descriptor's range. The last ranges matter most, so the first is the short one."""
+    ends = np.append(0, whole.runs[:, tables.STOP])[whole.descriptors[:, tables.STOP_RUN]]
+    _, firsts, counts = groups(ends)
+    owner, rank = expand(counts)
+    stops = counts[owner] - (counts[owner] - 1 - rank) // most * most
+    return (firsts[owner, None] + np.column_stack([np.maximum(stops - most, 0), stops])).astype(np.int32)
 
 
 class PickedStages(Stages):
@@ -70,6 +80,23 @@ class PickedStages(Stages):
                 descriptors, own_runs = picked_torch.build(envelope, stage, schedule, indices, ordered=self._ordered)
             schedules.append(schedule._replace(descriptors=descriptors, runs=own_runs, hints=hints, host=None))
         return schedules
+
+    def longest_first(self, stage: int, schedule: TileSchedule, most: int) -> TileSchedule:
+        """That stage's schedule, with each range of up to `most` descriptors sorted by their steps. It is not ordered.
+
+        A range is neighbours that end at the same inner tile in the mask, so documents stay together for L2.
+        """
+        tiling, device = schedule.tiling, schedule.runs.device
+
+        def arrays() -> list[tables.Table]:
+            whole = self._envelope.schedules(tiling, device)[stage].host
+            assert whole is not None
+            return [_ranges(whole, most)]
+
+        (ranges,) = self._envelope.uploaded(("ranges to sort", stage, tiling, most), device, arrays)
+        descriptors = torch.empty_like(schedule.descriptors)
+        core.core().sort_picked(schedule.descriptors, ranges, descriptors)
+        return schedule._replace(descriptors=descriptors)
 
     def _words_of_bits(self, whole: TileSchedule) -> int:
         """A bit for each mask head, query tile and key block, in rows of the outer side."""
