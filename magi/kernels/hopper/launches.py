@@ -125,6 +125,8 @@ def backward(
             return BackwardLaunch(_refined(schedule, cut.descriptors, cut.runs), config, cut.accumulated)
         if isinstance(stages, PickedStages) and not deterministic and sorting_pays(config):
             by_length = stages.longest_first(stage, schedule, tuning.SORTED_WAVES * sms)
+            # Sorted, the work tiles of one document form waves, as those of a causal mask do.
+            config = config._replace(in_waves=stages.typical.schedules(schedule.tiling, device)[stage].hints.nested)
             return BackwardLaunch(by_length, config, accumulated(config))
         return BackwardLaunch(schedule, config, accumulated(config))
 
