@@ -27,7 +27,7 @@ struct ForwardTiles {
 };
 
 constexpr ForwardTiles forward_tiles(Family family, int key_dim, bool quantized) {
-  if (family == kTuring) return key_dim == 64 ? ForwardTiles{4, 32, 64} : ForwardTiles{8, 32, 128};
+  if (family == kTuring) return {key_dim == 64 ? 4 : 8, quantized ? 64 : 32, key_dim};
   if (key_dim == 64) return {4, 64, family == kAda ? 32 : 64};
   if (key_dim == 128 && family != kAda) return {4, 32, quantized ? 128 : 64};
   if (key_dim <= 192) return {8, 64, 128};
