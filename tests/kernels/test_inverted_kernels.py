@@ -67,7 +67,7 @@ def test_chunks_that_end_within_a_key_head_and_tiles_that_many_programs_share(ru
 
 def many_visits(device):
     """More of one tile than a program reads tags at a time."""
-    check(device, ([Mask.causal(70, 100)], (8, 1), 8, 64, 12, (16, 32)), {}, {"FEWEST_STEPS": 10**6})
+    check(device, ([Mask.causal(70, 100)], (8, 1), 8, 64, 12, (24, 32)), {}, {"FEWEST_STEPS": 10**6})
 
 
 def test_a_span_of_many_visits(run):  # noqa: F811
@@ -225,6 +225,8 @@ def compiles_and_fits(arch, dim, block, options):
         if arch == 90 and dim <= 128 and not options and "tt.dot" in kernel.asm["ttir"]:
             # Backward's accumulators leave few registers, so it reloads some addresses.
             assert spills_a_step(kernel) <= (0 if kernel.name == "attend_inverted" else 24), where
+            # ptxas waits after each wgmma if it runs short of registers, and says so only as information.
+            assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= 10, f"{where} serialises its wgmma"
             assert re.search(r"memdesc<[2-9]x\d+x\d+xbf16", kernel.asm["ttgir"]), f"{where} is not pipelined"
             # INVERTED_WARPS counts on this.
             assert (kernel.metadata.shared + 1024) * 8 // kernel.metadata.num_warps <= 228 * 1024, where
@@ -261,6 +263,7 @@ def test_the_compiled_kernels_in_the_emulator(compilers, request):  # noqa: F811
     if request.config.getoption("long"):
         cases += [(arch, (documents, (32, 2), 2, 128, 3, (128, 128))) for arch in (90, 80)]
         cases += [(90, (documents, (12, 1), 1, 64, 4, (128, 128))), (90, (documents, (6, 1), 1, 128, 3, (192, 136)))]
+        cases += [(90, (documents, (12, 1), 1, 128, 3, (96, 72)))]
         cases += [(arch, (documents, (4, 2), 4, 128, 3, (64, 64))) for arch in (90, 80)]
     for future in [compilers.submit(emulated, *case) for case in cases]:
         future.result()

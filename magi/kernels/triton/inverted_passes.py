@@ -16,7 +16,9 @@ from magi.kernels.schedule.tables import LARGEST_TILE, Tiling
 from magi.kernels.schedule.visits import KeyEnvelope
 from magi.kernels.triton import inversion, tuning
 from magi.kernels.triton.inversion import Chunk
-from magi.kernels.triton.inverted_kernels import SWIZZLE, attend_inverted, inverted_gradients
+from magi.kernels.triton.inverted_backward import inverted_gradients
+from magi.kernels.triton.inverted_forward import attend_inverted
+from magi.kernels.triton.inverted_steps import SWIZZLE
 from magi.kernels.triton.inverted_sums import add_shares, merge_visits, row_statistics, sum_visits
 from magi.kernels.triton.launch import score_options, source, target
 from magi.kernels.triton.lookup import mask_lookup
@@ -33,7 +35,7 @@ class _Pass:
         _, self.mask_heads, self.picks = cast("Tensor", options.indices).shape
         self.gpu, self.block = tuning.gpu(q.data.device), picks.key_block(options)
         self.tiles = self.gpu.inverted_tiles(self.dim, v_dim, self.block)
-        self.part_dim = self.dim if backward else -(-v_dim // SWIZZLE.value) * SWIZZLE.value
+        self.part_dim = -(-(self.dim if backward else v_dim) // SWIZZLE.value) * SWIZZLE.value
 
     @property
     def tile(self) -> tuning.Tile:
@@ -98,16 +100,17 @@ class _Stage:
         self.chunk_tokens = -(-all_tokens // chunks)
         self.parts = target(q.new_empty(self.chunk_tokens * group * self.tiles.columns, 1, owner.part_dim))
         steps = -(-len(self.parts.data) // tile.inner)
-        self.programs = min(owner.gpu.sms * tuning.INVERTED_WARPS // tile.warps, -(-steps // tuning.FEWEST_STEPS))
+        warps = owner.gpu.sms * tuning.INVERTED_WARPS[owner.backward]
+        self.programs = min(warps // tile.warps, -(-steps // tuning.FEWEST_STEPS))
 
     def chunks(self) -> Iterator[Chunk]:
         lists = self.chunk_tokens * self.head_lists
         return inversion.chunks(self.owner.indices, self.mask, self.tiles, self.k_heads, lists)
 
-    def by_key_tile(self, kernel: Any, chunk: Chunk, *tensors: Any) -> None:
+    def by_key_tile(self, kernel: Any, chunk: Chunk, tensors: tuple[Any, ...], *constants: int) -> None:
         tile, tables = self.owner.tile, (self.scoring, self.mask, chunk.visits, chunk.bounds)
         sizes = *chunk.origin, self.k_heads, self.owner.tokens, chunk.number, chunk.first_list * self.tiles.columns
-        shapes = self.tiles.total, self.own_heads, self.head_lists, tile.outer, tile.inner
+        shapes = self.tiles.total, self.own_heads, self.head_lists, tile.outer, tile.inner, *constants
         kernel[self.programs,](*tensors, *tables, *sizes, *shapes, num_warps=tile.warps, num_stages=tile.depth)
 
     def by_list(self, kernel: Any, chunk: Chunk, *tensors: Any) -> None:
@@ -132,7 +135,7 @@ class InvertedForward(_Pass):
         logits = lse, None if self.options.max_logits is None else torch.empty_like(lse)
         with torch.cuda.device_of(k):
             for chunk in own.chunks():
-                own.by_key_tile(attend_inverted, chunk, self.q, *own.keys, own.parts, *logits)
+                own.by_key_tile(attend_inverted, chunk, (self.q, *own.keys, own.parts, *logits))
                 own.by_list(merge_visits, chunk, *logits, weights, *results, own.scoring.gain)
 
 
@@ -160,7 +163,7 @@ class InvertedBackward(_Pass):
         with torch.cuda.device_of(k):
             tensors = self.q, self.dout, *own.keys, own.parts, *sums, *shares, shared_tiles, self.statistics
             for chunk in own.chunks():
-                own.by_key_tile(inverted_gradients, chunk, *tensors)
+                own.by_key_tile(inverted_gradients, chunk, tensors, self.tile.depth, self.tile.warps)
                 sizes = own.k_heads, own.tiles.total, keys, rows
                 add_shares[own.programs * keys // rows,](*shares, shared_tiles, *sums, own.mask.k_edges, *sizes)
                 own.by_list(sum_visits, chunk, *dq, own.scoring.scale)

@@ -1,12 +1,12 @@
 # mypy: disable-error-code="import-untyped, untyped-decorator"
-"""The passes around inverted_kernels.py: they combine its partial results in a fixed order, and compute D."""
+"""The passes around the walk by key tile: they combine its partial results in a fixed order, and compute D."""
 
 import triton
 import triton.language as tl
 
 from magi.kernels.triton.forward_kernels import read_max_and_sum, softmax_step
 from magi.kernels.triton.inversion import ORIGIN, owners
-from magi.kernels.triton.inverted_kernels import keys_of, swizzled
+from magi.kernels.triton.inverted_steps import keys_of, swizzled
 from magi.kernels.triton.scores import LOG2_E, finite
 from magi.kernels.triton.steps import View, add, read, write
 
@@ -48,7 +48,7 @@ def _summed(parts: View, weights: tl.tensor, first: tl.tensor, count: tl.tensor,
         own, exists = first + column * HEADS, column < count
         part = read(parts, zero, own, zero, exists).to(tl.float32)
         total += part if weights is None else part * tl.load(weights + own, exists, 0.0)[:, None]
-    return total
+    return swizzled(total)
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -108,7 +108,7 @@ def merge_visits(
         logits = tl.load(part_lse + own, exists, 0.0)
         tl.store(weights + own, tl.exp2(logits - finite(row_max)[:, None]) * factor[:, None], exists)
     tl.debug_barrier()
-    total = swizzled(_summed(parts, weights, first, count, HEADS))
+    total = _summed(parts, weights, first, count, HEADS)
 
     if in_fp32:
         total += read(partials, zero, token, head, valid) * tl.exp2(old_max - finite(row_max))[:, None]

@@ -19,8 +19,8 @@ LISTED_COLUMNS, ORDERED_BYTES = 2**22, 2**28
 INVERTED_LISTS, INVERTED_BYTES = 128, 5 * 2**27
 # Forward's chunks are smaller, so that their queries stay in L2, unless a key tile would then get too few rows.
 INVERTED_QUERY_BYTES, INVERTED_TILE_ROWS = 2**24, 1024
-# The warps, for each SM, of all programs that share a chunk's visits. Eight fit an SM at a time.
-INVERTED_WARPS = 16
+# Forward's and backward's warps, for each SM, of all programs that share a chunk's visits. Eight fit an SM at a time.
+INVERTED_WARPS = 16, 16
 # What a byte of inverted picks counts for. Partial results go to memory, but the walk by token mostly reads from L2.
 INVERTED_BYTE_COST = 2
 # With pages, split-KV aims at `PAGED_ENTRIES / (entries of a tile of O)` programs for each SM, and at least two. So
@@ -190,7 +190,7 @@ class Gpu(NamedTuple):
 
     def inverted_tiles(self, dim: int, v_dim: int, block: int) -> tuple[Tile, Tile] | None:
         """For key blocks of that size; or None if the kernels do not serve these dims."""
-        if self.family == "turing" or v_dim <= 16:  # Forward stores 32 columns at a time.
+        if self.family == "turing" or min(dim, v_dim) <= 16:  # They store 32 columns at a time.
             return None
         table = _HOPPER_INVERTED_TILES if self.family == "hopper" else _INVERTED_TILES
         fitting = min((largest for largest, _ in table if max(dim, v_dim) <= largest), default=None)
