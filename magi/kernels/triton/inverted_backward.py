@@ -74,7 +74,6 @@ def inverted_gradients(
     LISTS: tl.constexpr,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
-    DEPTH: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
     """Writes the partial dQ to `parts`, as forward does. `statistics` is [tokens, heads, lse and D].
@@ -99,38 +98,37 @@ def inverted_gradients(
         key_positions = locate(scoring.outer_positions, first_key, width, OUTER)
         first_token = token_0 - (k_head - k_head_0) * tokens
         own_visits, rows = visits + start * VISIT_WORDS, (end - start) * HEADS
-        plain_steps = tl.where(width < OUTER, 0, (masked - start) * HEADS // INNER)
+        plain_rows = tl.where(width < OUTER, 0, (masked - start) * HEADS)
 
         dk_sum, dv_sum = tl.zeros((OUTER, k.width), tl.float32), tl.zeros((OUTER, v.width), tl.float32)
-        # Whole steps that need no mask have a loop of their own, since the accumulators leave few registers.
-        for MASKED in tl.static_range(2):
-            low, high = (plain_steps, tl.cdiv(rows, INNER)) if MASKED else (0, plain_steps)
-            # Lists are loaded `DEPTH - 1` steps before their rows, and those as long before their products.
-            for step in tl.range(low, high, num_stages=2 * DEPTH - 1):
-                valid = tl.arange(0, INNER) < (rows - step * INNER if MASKED else INNER)
-                lists = visit_word(own_visits + LIST, step, valid, HEADS)
-                own_tokens, heads = queries_of(lists, step, first_token, k_head, HEADS, LISTS)
-                positions = own_tokens
-                if scoring.inner_positions is not None:
-                    positions = tl.load(scoring.inner_positions + own_tokens, valid, 0)
-                queries, douts = gather(q, own_tokens, heads, valid), gather(dout, own_tokens, heads, valid)
-                own = statistics + heads * 2 + own_tokens.to(tl.int64) * (k_heads * HEADS * LISTS * 2).to(tl.uint32)
+        # Lists are looked up a step before their rows are requested, so that no load of those waits for another.
+        next_lists = visit_word(own_visits + LIST, 0, tl.arange(0, INNER) < rows, HEADS)
+        for step in range(tl.cdiv(rows, INNER)):
+            valid = tl.arange(0, INNER) < rows - step * INNER
+            own_tokens, heads = queries_of(next_lists, step, first_token, k_head, HEADS, LISTS)
+            next_valid = tl.arange(0, INNER) < rows - (step + 1) * INNER
+            next_lists = visit_word(own_visits + LIST, step + 1, next_valid, HEADS)
+            positions = own_tokens
+            if scoring.inner_positions is not None:
+                positions = tl.load(scoring.inner_positions + own_tokens, valid, 0)
+            queries, douts = gather(q, own_tokens, heads, valid), gather(dout, own_tokens, heads, valid)
+            own = statistics + heads * 2 + own_tokens.to(tl.int64) * (k_heads * HEADS * LISTS * 2).to(tl.uint32)
 
-                products = tl.dot(keys, tl.trans(queries))
-                scores, derivative = adjust(scoring, products, heads[None, :], key_positions, positions)
-                if MASKED:
-                    scores = hide(scores, mask.bitmasks, bit_rows_of(own_visits, step, valid, HEADS), width, 1)
-                p = tl.exp2(scores * scoring.unit - _for_all_keys(own, valid, NO_LSE, OUTER))
-                dp, used = tl.dot(values, tl.trans(douts)), p
-                if scoring.seeds is not None:
-                    stays = kept(scoring, heads[None, :], key_positions, positions, 1)
-                    used, dp = tl.where(stays, p, 0.0), tl.where(stays, dp * scoring.gain, 0.0)
-                dv_sum = tl.dot(used.to(douts.dtype), douts, dv_sum)
-                ds = (p * (dp - _for_all_keys(own + 1, valid, 0.0, OUTER)) * derivative).to(queries.dtype)
-                dk_sum = tl.dot(ds, queries, dk_sum)
-                dq = _partial_dq(ds, keys)
-                part = parts_of(visit_word(own_visits + PLACE, step, valid, HEADS) - first_place, step, HEADS)
-                write_parts(parts, part, valid, dq, SIDES)
+            products = tl.dot(keys, tl.trans(queries))
+            scores, derivative = adjust(scoring, products, heads[None, :], key_positions, positions)
+            if tl.minimum((step + 1) * INNER, rows) > plain_rows:
+                scores = hide(scores, mask.bitmasks, bit_rows_of(own_visits, step, valid, HEADS), width, 1)
+            p = tl.exp2(scores * scoring.unit - _for_all_keys(own, valid, NO_LSE, OUTER))
+            dp, used = tl.dot(values, tl.trans(douts)), p
+            if scoring.seeds is not None:
+                stays = kept(scoring, heads[None, :], key_positions, positions, 1)
+                used, dp = tl.where(stays, p, 0.0), tl.where(stays, dp * scoring.gain, 0.0)
+            dv_sum = tl.dot(used.to(douts.dtype), douts, dv_sum)
+            ds = (p * (dp - _for_all_keys(own + 1, valid, 0.0, OUTER)) * derivative).to(queries.dtype)
+            dk_sum = tl.dot(ds, queries, dk_sum)
+            dq = _partial_dq(ds, keys)
+            part = parts_of(visit_word(own_visits + PLACE, step, valid, HEADS) - first_place, step, HEADS)
+            write_parts(parts, part, valid, dq, SIDES)
 
         dk_sum, dv_sum = dk_sum * scoring.scale, dv_sum * scoring.gain
         if half_tag == before:

@@ -163,7 +163,7 @@ class InvertedBackward(_Pass):
         with torch.cuda.device_of(k):
             tensors = self.q, self.dout, *own.keys, own.parts, *sums, *shares, shared_tiles, self.statistics
             for chunk in own.chunks():
-                own.by_key_tile(inverted_gradients, chunk, tensors, self.tile.depth, self.tile.warps)
+                own.by_key_tile(inverted_gradients, chunk, tensors, self.tile.warps)
                 sizes = own.k_heads, own.tiles.total, keys, rows
                 add_shares[own.programs * keys // rows,](*shares, shared_tiles, *sums, own.mask.k_edges, *sizes)
                 own.by_list(sum_visits, chunk, *dq, own.scoring.scale)
