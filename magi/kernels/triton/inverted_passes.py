@@ -100,7 +100,7 @@ class _Stage:
         self.chunk_tokens = -(-all_tokens // chunks)
         self.parts = target(q.new_empty(self.chunk_tokens * group * self.tiles.columns, 1, owner.part_dim))
         steps = -(-len(self.parts.data) // tile.inner)
-        warps = owner.gpu.sms * tuning.INVERTED_WARPS[owner.backward]
+        warps = owner.gpu.sms * tuning.INVERTED_WARPS
         self.programs = min(warps // tile.warps, -(-steps // tuning.FEWEST_STEPS))
 
     def chunks(self) -> Iterator[Chunk]:

@@ -18,9 +18,9 @@ LISTED_COLUMNS, ORDERED_BYTES = 2**22, 2**28
 # With inverted picks: the lists of a program that lists visits, and the scratch for a chunk's partial results.
 INVERTED_LISTS, INVERTED_BYTES = 128, 5 * 2**27
 # Forward's chunks are smaller, so that their queries stay in L2, unless a key tile would then get too few rows.
-INVERTED_QUERY_BYTES, INVERTED_TILE_ROWS = 2**24, 1024
-# Forward's and backward's warps, for each SM, of all programs that share a chunk's visits. Eight fit an SM at a time.
-INVERTED_WARPS = 16, 16
+INVERTED_QUERY_BYTES, INVERTED_TILE_ROWS = 24 << 20, 1024
+# The warps, for each SM, of all programs that share a chunk's visits. Eight fit an SM at a time.
+INVERTED_WARPS = 16
 # What a byte of inverted picks counts for. Partial results go to memory, but the walk by token mostly reads from L2.
 INVERTED_BYTE_COST = 2
 # With pages, split-KV aims at `PAGED_ENTRIES / (entries of a tile of O)` programs for each SM, and at least two. So
