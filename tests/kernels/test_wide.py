@@ -191,7 +191,7 @@ def test_scratch_memory_stays_below_a_gigabyte(heads, tokens):
 
 
 @pytest.mark.parametrize(
-    ("page", "block", "leaves"), [(1, None, True), (16, None, False), (None, 16, True), (None, 32, False)]
+    ("page", "block", "leaves"), [(1, None, True), (16, None, False), (None, 32, True), (None, 64, False)]
 )
 def test_auto_leaves_tiny_pages_and_blocks_to_triton_if_that_serves(page, block, leaves):
     q = torch.empty(64, 1, 512, dtype=torch.bfloat16)
