@@ -7,8 +7,7 @@
 //   keep_picked    A warp takes one descriptor in one mask head. It walks the mask's runs twice, a lane a tile: to
 //                  count the steps whose bit is set, and after reserving that many runs, to write them.
 //   sort_picked    A warp takes one descriptor in one mask head. It counts those of its range that have more steps,
-//   which
-//                  gives its place. Only Hopper's backward asks for that.
+//                  which gives its place. Only Hopper's backward asks for that.
 //
 // A row of bits belongs to the outer side, so the lanes read neighbouring bits, and inverting the lists costs nothing
 // more. Where a descriptor's runs lie varies between calls. Their order does not, so neither do the results.
