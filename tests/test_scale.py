@@ -68,6 +68,19 @@ def test_80000_documents(target):
         oracle.check(results, q, k, v, causal_documents([16] * 60), dout, dlse)
 
 
+def peak_bytes(target, mask):
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    oracle.differentiate(target.attend(mask), *target.draw(mask.shape))
+    return torch.cuda.max_memory_allocated() - before
+
+
+@each(KERNELS, lambda target: target.device == "cuda")
+def test_32k_documents_of_one_token_at_most_double_the_memory(target):
+    one, many = (peak_bytes(target, Mask.documents(lengths)) for lengths in ([2**15], [1] * 2**15))
+    assert many <= 2 * one
+
+
 def held_after_steps(group, target, steps):
     """The host's objects and the GPU's bytes, after a fifth of the steps and after all."""
     rng, tensors, held = np.random.default_rng(0), target.draw((96, 96), (2, 1)), []

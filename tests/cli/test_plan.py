@@ -1,3 +1,5 @@
+import tracemalloc
+
 import matplotlib
 import numpy as np
 import pytest
@@ -86,6 +88,22 @@ def test_documents_are_not_limited_by_the_ranks():
     found = answer("plan - --world-size 1024", stdin="100\n" * 10_240)
     assert found["mask"]["documents"] == 10_240
     assert found["methods"]["all-gather"]["received_mib"] == pytest.approx(1_024_000 * 4096 / 2**20)
+
+
+def peak_bytes(line, **options):
+    tracemalloc.start()
+    try:
+        run(line, **options)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_ten_times_the_documents_and_ranks_take_under_ten_times_the_memory():
+    lengths = [f"{length}\n" for length in np.random.default_rng(0).integers(100, 4000, 5000)]
+    run(CAUSAL)  # So that no import counts.
+    small, large = (peak_bytes(f"plan - --world-size {64 * n}", stdin="".join(lengths[: 500 * n])) for n in (1, 10))
+    assert large < 10 * small
 
 
 def test_what_is_refused_is_refused_before_a_mask_is_made(monkeypatch):

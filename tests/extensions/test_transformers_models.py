@@ -9,6 +9,7 @@ from tests.extensions import tiny_models as tiny
 SAMPLE = {
     *("bert", "deepseek_v3", "gemma3n_text", "gpt_bigcode", "jetmoe", "mimo_v2_flash", "opt", "qwen2_5_vl"),
     *("axk2", "bart", "deepseek_v32", "doge", "gptj", "kosmos-2.5", "qwen3_next", "stablelm", "dbrx"),
+    *("gemma4_unified", "llama4"),
 }
 REWRITE = "run `python -m tests.extensions.model_sweep` to rewrite the table"
 

@@ -268,6 +268,17 @@ def test_a_staircase_has_causal_s_steps_and_takes_memory_by_its_slices(tiling):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("tiling", [FORWARD, BACKWARD])
+def test_32k_documents_of_one_token_take_little_more_memory_than_one_document(tiling, share):
+    """Hopper's accumulator of dQ has a whole tile for each query tile, so it needs the sharing."""
+    masks, tiling = (Mask.documents([1] * 2**15), Mask.causal(2**15)), tiling._replace(share=share)
+    (many,), (one,) = (HostStages([mask]).schedules(tiling, torch.device("cpu")) for mask in masks)
+    assert not share or len(many.q_edges) == len(one.q_edges)
+    one_head_of_q = 2**15 * 64 * 2
+    assert sum(x.nbytes for x in many if isinstance(x, torch.Tensor)) < one_head_of_q
+
+
 @pytest.mark.parametrize("tiling", [FORWARD, BACKWARD])
 def test_a_long_dense_mask_stays_a_few_runs_a_tile(tiling):
     descriptors, runs = tables_of(Mask.causal(1 << 22), tiling)
