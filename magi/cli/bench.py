@@ -116,7 +116,7 @@ def bench(
                 cluster=Cluster(**rates) if cluster is None else Cluster.load(cluster, **rates),
             )
     if job.size > 1:
-        request = bench_ranks.Request(workload, described, problem, settings, node_size is None, rivals, rounds)
+        request = bench_ranks.BenchRequest(workload, described, problem, settings, node_size is None, rivals, rounds)
         bench_ranks.run(job, request, json=json)
     elif not _beside_peers(workload, described, problem, rivals, rounds, json=json) and peers != "all":
         raise typer.Exit(1)

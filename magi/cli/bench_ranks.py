@@ -37,7 +37,7 @@ _ROWS = {
 }
 
 
-class Request(NamedTuple):
+class BenchRequest(NamedTuple):
     workload: Workload
     described: dict[str, Any]  # The mask, as the output shows it.
     problem: race.Problem
@@ -64,7 +64,7 @@ def checking(job: Job) -> Iterator[None]:
         _refuse(job, first if set(messages) == {first} else f"on rank {failed[0]}, {first}")
 
 
-def run(job: Job, request: Request, *, json: bool) -> None:
+def run(job: Job, request: BenchRequest, *, json: bool) -> None:
     workload, _, problem, settings, find_nodes, asked, rounds = request
     group, prints = job.connect(), job.rank == 0 and not json
     with checking(job):
@@ -126,7 +126,7 @@ def _chosen_transport(group: ProcessGroup, problem: race.Problem, settings: Sett
     )
 
 
-def _setting(job: Job, group: ProcessGroup, request: Request, settings: Settings) -> dict[str, Any]:
+def _setting(job: Job, group: ProcessGroup, request: BenchRequest, settings: Settings) -> dict[str, Any]:
     """What a bug report needs, besides the figures."""
     problem = request.problem
     nodes, shared = zip(*job.gather((job.local_rank == 0, job.shares_gpus)), strict=True)

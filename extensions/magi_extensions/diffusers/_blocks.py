@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 
-class Blocks:
+class PickedBlocks:
     """Blocks of `size` of a sequence's `tokens`, of which this rank has `indices`. From `used` on they are padding."""
 
     def __init__(self, size: int, tokens: int, used: int, indices: Tensor, device: torch.device) -> None:

@@ -11,21 +11,21 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from magi_extensions.diffusers._share import Settings, Share, Stream
+from magi_extensions.diffusers._share import CallShare, ModelSettings, TokenStream
 
 Arguments = dict[str, Any]  # Those of the model's `forward`, by name.
 
 
-class Call:
+class ModelCall:
     """One call of a model. Each subclass is a family of models."""
 
     model_class: ClassVar[Any]
     rope: ClassVar[str] = "rope"  # The module that returns the rotary embedding, `(cos, sin)`.
 
-    share: Share
-    latents: Stream
+    share: CallShare
+    latents: TokenStream
 
-    def __init__(self, model: Any, arguments: Arguments, settings: Settings) -> None:
+    def __init__(self, model: Any, arguments: Arguments, settings: ModelSettings) -> None:
         raise NotImplementedError
 
     @staticmethod
@@ -51,7 +51,7 @@ class Call:
         return x if x.shape[1] == 1 else self.latents.take(name, x, 1)
 
 
-class _Patches(Call):
+class _Patches(ModelCall):
     """A model that cuts [batch, channels, frames, height, width] into patches, each of which is a token.
 
     A rank runs it on a video that has one of its patches in each frame. The rotary embedding still sees the real video.
@@ -83,9 +83,9 @@ class Wan(_Patches):
 
     model_class = diffusers.WanTransformer3DModel
 
-    def __init__(self, model: Any, arguments: Arguments, settings: Settings) -> None:
+    def __init__(self, model: Any, arguments: Arguments, settings: ModelSettings) -> None:
         video = arguments["hidden_states"]
-        self.share = Share(settings, [self._cut(video, model.config.patch_size)], video.device)
+        self.share = CallShare(settings, [self._cut(video, model.config.patch_size)], video.device)
         (self.latents,) = self.share.streams
 
     @staticmethod
@@ -98,14 +98,14 @@ class Wan(_Patches):
         return super().split(arguments) | by_token
 
 
-class LTXVideo(Call):
+class LTXVideo(ModelCall):
     """Text enters by cross-attention, which stays as it is, with its mask."""
 
     model_class = diffusers.LTXVideoTransformer3DModel
 
-    def __init__(self, model: Any, arguments: Arguments, settings: Settings) -> None:
+    def __init__(self, model: Any, arguments: Arguments, settings: ModelSettings) -> None:
         latents = self._video = arguments["hidden_states"]
-        self.share = Share(settings, [latents.shape[1]], latents.device)
+        self.share = CallShare(settings, [latents.shape[1]], latents.device)
         (self.latents,) = self.share.streams
 
     @staticmethod
@@ -123,20 +123,20 @@ class LTXVideo(Call):
         return (self._video, *arguments[1:]) if self.share.is_split else arguments
 
 
-class Flux(Call):
+class Flux(ModelCall):
     """The sequence is the text, then the image."""
 
     model_class = diffusers.FluxTransformer2DModel
     rope = "pos_embed"
 
-    def __init__(self, model: Any, arguments: Arguments, settings: Settings) -> None:
+    def __init__(self, model: Any, arguments: Arguments, settings: ModelSettings) -> None:
         if (arguments["joint_attention_kwargs"] or {}).get("attention_mask") is not None:
             raise ValueError(
                 "joint_attention_kwargs has an attention_mask, which magi does not read. Pass a magi.Mask to "
                 "parallelize instead"
             )
         text, latents = arguments["encoder_hidden_states"], arguments["hidden_states"]
-        self.share = Share(settings, [text.shape[1], latents.shape[1]], latents.device)
+        self.share = CallShare(settings, [text.shape[1], latents.shape[1]], latents.device)
         self._text, self.latents = self.share.streams
 
     def split(self, arguments: Arguments) -> Arguments:
@@ -158,14 +158,14 @@ class HunyuanVideo(_Patches):
 
     model_class = diffusers.HunyuanVideoTransformer3DModel
 
-    def __init__(self, model: Any, arguments: Arguments, settings: Settings) -> None:
+    def __init__(self, model: Any, arguments: Arguments, settings: ModelSettings) -> None:
         video, config = arguments["hidden_states"], model.config
         tokens = self._cut(video, (config.patch_size_t, config.patch_size, config.patch_size))
         text_tokens = arguments["encoder_hidden_states"].shape[1]
         # The model too only counts the mask's ones, and takes so many of the first tokens.
         lengths = arguments["encoder_attention_mask"].sum(1, dtype=torch.int).tolist()
         used = [tokens + min(length, text_tokens) for length in lengths]
-        self.share = Share(settings, [tokens, text_tokens], video.device, used)
+        self.share = CallShare(settings, [tokens, text_tokens], video.device, used)
         self.latents, self.text = self.share.streams
         self.share.first_frame_rows = int((self.latents.rows < self._grid[1] * self._grid[2]).sum())
 
@@ -173,10 +173,10 @@ class HunyuanVideo(_Patches):
         return self.latents.take("the rotary embedding", table, 0)
 
 
-_FAMILIES: tuple[type[Call], ...] = Wan, LTXVideo, Flux, HunyuanVideo
+_FAMILIES: tuple[type[ModelCall], ...] = Wan, LTXVideo, Flux, HunyuanVideo
 
 
-def family_of(transformer: nn.Module) -> type[Call]:
+def family_of(transformer: nn.Module) -> type[ModelCall]:
     """`forward` may be inherited or wrapped, as by FSDP and offloading, but not replaced, as by TeaCache."""
     defined_in = inspect.unwrap(transformer.forward).__module__ if isinstance(transformer, nn.Module) else None
     for family in _FAMILIES:

@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 import magi
 from magi_extensions._masks import untraced
 from magi_extensions.diffusers._checks import check_hooks, same_on_all_ranks
-from magi_extensions.diffusers._families import Arguments, Call, HunyuanVideo, family_of
+from magi_extensions.diffusers._families import Arguments, HunyuanVideo, ModelCall, family_of
 from magi_extensions.diffusers._processors import Rotary, adopt
-from magi_extensions.diffusers._share import Pick, Settings
+from magi_extensions.diffusers._share import ModelSettings, Pick
 
 
 def parallelize(
@@ -56,19 +56,19 @@ def parallelize(
     inspect.signature(magi.plan).bind(mask, group, **shape, **plan_options)  # Raises for an unknown option.
     group = group.get_group() if isinstance(group, DeviceMesh) else group
     group = group if group is not None and group.size() > 1 else None
-    settings = Settings(group, mask, quantize, pick, block, shape | plan_options)
+    settings = ModelSettings(group, mask, quantize, pick, block, shape | plan_options)
     if hasattr(model, "_magi_hooks"):
         model._magi_hooks.settings = settings
     else:
-        model._magi_hooks = _Hooks(model, family, settings)
+        model._magi_hooks = _CallHooks(model, family, settings)
 
 
-class _Hooks:
-    """The model's own hooks start and end a `Call`, which those on its parts read."""
+class _CallHooks:
+    """The model's own hooks start and end a `ModelCall`, which those on its parts read."""
 
-    def __init__(self, model: Any, family: type[Call], settings: Settings) -> None:
+    def __init__(self, model: Any, family: type[ModelCall], settings: ModelSettings) -> None:
         self.settings, self._family = settings, family
-        self._call: Call | None = None
+        self._call: ModelCall | None = None
         self._parts: list[nn.Module] = []
         self._handles: list[RemovableHandle] = []
         model.register_forward_pre_hook(self._split, with_kwargs=True)

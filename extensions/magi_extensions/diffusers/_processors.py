@@ -1,6 +1,6 @@
 """diffusers' own attention processors, with their call of self-attention sent to magi.
 
-A call's `Share` reaches them as a third entry of the rotary embedding, `(cos, sin, share)`, which all blocks pass on.
+The `CallShare` reaches them as a third entry of the rotary embedding, `(cos, sin, share)`, which all blocks pass on.
 Gradient checkpointing keeps a block's arguments, so a recomputed block gets the share of its own forward pass, whatever
 the model has run since.
 """
@@ -18,15 +18,15 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from magi_extensions.diffusers._share import Share
+from magi_extensions.diffusers._share import CallShare
 
-Rotary = tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Share] | None
+Rotary = tuple[Tensor, Tensor] | tuple[Tensor, Tensor, CallShare] | None
 
 
 class _FirstAttention(TorchFunctionMode):
     """Serves a processor's first `scaled_dot_product_attention`. Later ones are to an IP-adapter's keys, and local."""
 
-    def __init__(self, layer: nn.Module, share: Share) -> None:
+    def __init__(self, layer: nn.Module, share: CallShare) -> None:
         super().__init__()
         self.layer, self.share, self.served = layer, share, False
 

@@ -1,4 +1,4 @@
-"""`Share`: a rank's tokens in one call of a transformer, and attention over them.
+"""`CallShare`: a rank's tokens in one call of a transformer, and attention over them.
 
 Self-attention's sequence is one *stream* of tokens, the latents, or two: the latents and the text, in either order. A
 plan places that whole sequence, so a rank may get no token of a stream. The models cannot run on an empty stream, so
@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 import magi
 from magi import Mask, Plan
 from magi_extensions._masks import untraced
-from magi_extensions.diffusers._blocks import Blocks
+from magi_extensions.diffusers._blocks import PickedBlocks
 
 Pick = Callable[[Tensor, Tensor, int], Tensor | None]
 
@@ -25,7 +25,7 @@ Pick = Callable[[Tensor, Tensor, int], Tensor | None]
 _KEPT_PLANS = 64
 
 
-class Settings:
+class ModelSettings:
     """What `parallelize` was given, and the plans made from it."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Settings:
         return self
 
 
-class Stream:
+class TokenStream:
     """This rank's tokens of one stream, which takes `tokens` places of the sequence from `start` on."""
 
     def __init__(self, indices: Tensor, start: int, tokens: int, device: torch.device) -> None:
@@ -80,7 +80,7 @@ class Stream:
         return x if self.owned == self.tokens else x.index_select(dim, self._rows.to(x.device))
 
 
-class Share:
+class CallShare:
     """This rank's tokens of one call. It is no dataclass, since FSDP rebuilds those.
 
     Args:
@@ -91,18 +91,18 @@ class Share:
     """
 
     def __init__(
-        self, settings: Settings, lengths: Sequence[int], device: torch.device, used: Sequence[int] | None = None
+        self, settings: ModelSettings, lengths: Sequence[int], device: torch.device, used: Sequence[int] | None = None
     ) -> None:
         tokens = sum(lengths)
         self._settings, self._plan = settings, settings.plan(tokens, tokens)
         self.is_split = settings.group is not None
         self.first_frame_rows = 0  # HunyuanVideo's image-to-video blocks treat these rows apart.
         indices = self._plan.indices
-        self.streams = [Stream(indices, sum(lengths[:i]), length, device) for i, length in enumerate(lengths)]
+        self.streams = [TokenStream(indices, sum(lengths[:i]), length, device) for i, length in enumerate(lengths)]
         # A plan's samples share its mask, so samples with different padding each have their own plan.
         used = [tokens] if used is None else used if len(set(used)) > 1 else used[:1]
         self._plans = [settings.plan(tokens, count) for count in used]
-        self._blocks = [Blocks(settings.block, tokens, count, indices, device) for count in used if settings.pick]
+        self._blocks = [PickedBlocks(settings.block, tokens, count, indices, device) for count in used if settings.pick]
         first, *others = (int(stream.has_stand_in) for stream in self.streams)
         self._stand_ins = first, sum(others)  # Before this rank's own rows, and after them.
 
@@ -130,7 +130,7 @@ class Share:
         with torch.no_grad():
             return pick(*means, layer._magi_number)
 
-    def gather(self, x: Tensor, stream: Stream) -> Tensor:
+    def gather(self, x: Tensor, stream: TokenStream) -> Tensor:
         """All ranks' rows of a stream, from this rank's [batch, tokens, channels]. Collective, as is its backward."""
         before = sum(other.owned for other in self.streams if other.start < stream.start)
         after = sum(other.owned for other in self.streams if other.start > stream.start)

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from magi_extensions._masks import untraced
 from magi_extensions.sdpa import _passes
-from magi_extensions.sdpa._passes import Call
+from magi_extensions.sdpa._passes import OperatorCall
 
 Arguments = dict[str, Any]  # An operator's, by the names in its schema.
 
@@ -92,8 +92,8 @@ class Replacement:
         return None if gradients is None else tuple(x.transpose(1, 2) for x in gradients)
 
 
-def _call(arguments: Arguments) -> Call:
-    return Call(
+def _call(arguments: Arguments) -> OperatorCall:
+    return OperatorCall(
         q=arguments["query"],
         k=arguments["key"],
         v=arguments["value"],

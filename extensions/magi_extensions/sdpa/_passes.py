@@ -15,7 +15,7 @@ import magi
 from magi_extensions._masks import window_of
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     """The arguments that forward and backward both get."""
 
     q: Tensor
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     window: tuple[int | None, int | None] = None, None
 
 
-def serves(call: Call) -> bool:
+def serves(call: OperatorCall) -> bool:
     """Whether the Hopper kernel takes these arguments. Invalid ones are left to torch, for its own error."""
     q, k, v = call.q, call.k, call.v
     lengths = [x for x in (call.cu_q, call.cu_k) if x is not None]
@@ -47,7 +47,7 @@ def serves(call: Call) -> bool:
     )
 
 
-def forward(call: Call, backend: str) -> tuple[Tensor, Tensor]:
+def forward(call: OperatorCall, backend: str) -> tuple[Tensor, Tensor]:
     """`out`, with q's strides, and `lse`."""
     q, k, v = (x.detach().flatten(0, -3) for x in (call.q, call.k, call.v))
     out, stats = magi.attention(q, k, v, _sequences(call), scale=call.scale, stats="lse", backend=backend)
@@ -55,7 +55,7 @@ def forward(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     return _laid_out_like(call.q, out), lse.view(call.q.shape[:-1]).mT.contiguous()
 
 
-def backward(call: Call, dout: Tensor, out: Tensor, lse: Tensor, backend: str) -> tuple[Tensor, ...]:
+def backward(call: OperatorCall, dout: Tensor, out: Tensor, lse: Tensor, backend: str) -> tuple[Tensor, ...]:
     """The gradients of q, k and v, with their strides."""
     inputs = call.q, call.k, call.v
     lse = lse.mT.flatten(0, -2)
@@ -65,7 +65,7 @@ def backward(call: Call, dout: Tensor, out: Tensor, lse: Tensor, backend: str) -
     return tuple(_laid_out_like(x, gradient) for x, gradient in zip(inputs, gradients, strict=True))
 
 
-def _sequences(call: Call) -> magi.Varlen:
+def _sequences(call: OperatorCall) -> magi.Varlen:
     """A batch's samples lie end to end. Unlike a `Mask`, this keeps nothing between calls, so any graph can hold it."""
     cu_q, cu_k = call.cu_q, call.cu_k
     if cu_q is None:
