@@ -104,9 +104,9 @@ MOST_LISTED = 1 << 23
 
 # As PACK_COSTS and UNPAIRED_COST. Without a cluster, L2 limits this forward.
 WIDE_PACK_COSTS, WIDE_UNPAIRED_COST = {1 << n: 1 + 0.02 * n for n in range(7)}, 1.3
-# "auto" leaves smaller pages and picked blocks to Triton. On an H100, with 128 heads, Triton is faster at pages of 8 and
-# slower at 16; with few heads it wins at somewhat larger ones too. Over both passes it is faster at blocks of 32 and
-# slower at 64.
+# "auto" leaves smaller pages and picked blocks to Triton. On an H100, with 128 heads, Triton is faster at pages of 8
+# and slower at 16; with few heads it wins at somewhat larger ones too. Over both passes it is faster at blocks of 32
+# and slower at 64.
 WIDE_SMALLEST_PAGE, WIDE_SMALLEST_BLOCK = 16, 48
 # Backward's scratch memory, which stays below 1 GB: the tiles times heads of each of its two chunks, at 64 KB each, and
 # the bytes that list the strips of one launch.
