@@ -9,12 +9,14 @@
 // Warps      All alike. Each has one or two bands of 16 rows, and copies its share of the next step's K and V.
 //            Warp 0 also looks up the steps.
 // Barriers   One a step. It says that this step's K and V have arrived, and that the other buffer is free.
+//            One more ends each stretch of steps with a frozen max: see frozen_max.cuh.
 // Shared memory at head dim 128, in 16 bits: half of Q, 16 KB, and two buffers of 16 KB for K and V. The half of Q that
 // stays in registers passes through the second buffer, and at the end `out` passes through it all.
 #pragma once
 
 #include "sm80/forward_8bit.cuh"
 #include "sm80/forward_epilogue.cuh"
+#include "sm80/frozen_max.cuh"
 
 namespace magi::sm80 {
 
@@ -23,7 +25,9 @@ struct ForwardVariant {
   static constexpr Family kFamily = kOwnFamily;
   static constexpr ScoreType kType = kOwnType;
   static constexpr bool kQuantized = kType >= kInt8Scores;
-  static constexpr ScoreType kValueType = !kQuantized ? kType : kFamily == kAda ? kE4m3Scores : kFp16Scores;
+  static constexpr ScoreType kWidenedType = kFamily == kTuring ? kFp16Scores : kBf16Scores;
+  static constexpr ScoreType kValueType = !kQuantized ? kType : kFamily == kAda ? kE4m3Scores : kWidenedType;
+  static constexpr bool kFreezesMax = kQuantized && kValueType == kBf16Scores;
   static constexpr int kKeyDim = kOwnKeyDim, kValueDim = value_dim(kKeyDim);
 
   static constexpr ForwardTiles kTiles = forward_tiles(kFamily, kKeyDim, kQuantized);
@@ -81,10 +85,12 @@ struct KeyCopies {
 
   MAGI_DEVICE void start(const ForwardArguments& arguments, const Step step, Storage::Buffer& buffer) {
     const int key_head = step.head();
-    k.start(buffer.k, GlobalRows::of(arguments.k, step.start, step.rows(), key_head));
-    v.start(buffer.v, GlobalRows::of(arguments.v, step.start, step.rows(), key_head));
+    // Steps with a frozen max need the registers in which the compiler would keep parts of these addresses.
+    const unsigned thread = V::kFreezesMax ? fresh_thread() : threadIdx.x;
+    k.start(buffer.k, GlobalRows::of(arguments.k, step.start, step.rows(), key_head), thread);
+    v.start(buffer.v, GlobalRows::of(arguments.v, step.start, step.rows(), key_head), thread);
     if constexpr (V::kQuantized) {
-      const int key = threadIdx.x;
+      const int key = thread;
       const char* const source = GlobalRows::of(arguments.quantization.key_scales, step.start, 0, key_head).at(key, 0);
       if (key < V::kKeys) key_scale.start(buffer.key_scales + key, source, key < step.rows());
     }
@@ -142,7 +148,7 @@ struct ForwardWarp {
 
   // `start_copies` is called once the first products are under way, so that they hide its arithmetic.
   MAGI_DEVICE void compute_scores(float (&scores)[kBands][V::kKeys / 2], const Storage::Buffer& buffer,
-                                  auto start_copies) const {
+                                  auto start_copies, unsigned k_place = Storage::Keys::lane_place(false)) const {
     const auto multiply = [&](auto& products, auto start) {
 #pragma unroll
       for (int i = 0; i < kBands * V::kKeys / 2; ++i) products[i % kBands][i / kBands] = start;
@@ -153,8 +159,8 @@ struct ForwardWarp {
         }
         return q[band][block % kHeldBlocks];
       };
-      gemm<V::kFamily, V::kType, V::kKeyBytes / 32>(products, own_q,
-                                                    [&](int n, int block) { return buffer.k.right(16 * n, block); });
+      gemm<V::kFamily, V::kType, V::kKeyBytes / 32>(
+          products, own_q, [&](int n, int block) { return buffer.k.right(16 * n, block, k_place); });
     };
     if constexpr (V::kQuantized) {
       Sum<V::kType> products[kBands][V::kKeys / 2];
@@ -195,12 +201,12 @@ struct ForwardWarp {
   }
 };
 
-template <typename V>
-__global__ __launch_bounds__(V::kThreads,
-                             V::kCtasPerSm) void forward(const __grid_constant__ ForwardArguments arguments) {
+// Computes and writes the CTA's work tile. If a frozen max fell too far behind, it writes nothing and returns false.
+template <typename V, bool kFreezes>
+MAGI_DEVICE bool try_work_tile(const ForwardArguments& arguments) {
   auto& shared = shared_memory<V, ForwardStorage<V>>();
   const WorkTile work(arguments.schedule);
-  if (work.descriptor.rows == 0) return;
+  if (work.descriptor.rows == 0) return true;
   const int warp = uniform(threadIdx.x / 32);
   ForwardWarp<V> own{arguments, shared, warp * V::kBands};
   own.copy_q(work);
@@ -221,6 +227,15 @@ __global__ __launch_bounds__(V::kThreads,
   for (unsigned done = 0; done < work.steps; ++done) {
     prepare_step(done + 1);
     __syncthreads();
+    if constexpr (kFreezes) {
+      if (const unsigned whole = stretch_length<V>(shared.steps, done)) {
+        attend_frozen<V>(own, shared, done, done + whole);
+        // The vote tells ptxas that all lanes agree, so that it keeps `done` in a uniform register.
+        if (!__all_sync(kAllLanes, __syncthreads_and(catch_up(own.softmax, own.out)))) return false;
+        done += whole - 1;
+        continue;
+      }
+    }
     auto& next = shared.buffers[~done & 1];
     own.attend(shared.steps.at(done), shared.buffers[done & 1],
                [&] { copies.start(arguments, shared.steps.at(done + 1), next); });
@@ -229,6 +244,17 @@ __global__ __launch_bounds__(V::kThreads,
 
   __syncthreads();
   own.write(shared.out[warp]);
+  return true;
+}
+
+template <typename V>
+__global__ __launch_bounds__(V::kThreads,
+                             V::kCtasPerSm) void forward(const __grid_constant__ ForwardArguments arguments) {
+  if constexpr (V::kFreezesMax) {
+    // A frozen max does not find the largest logit.
+    if (!arguments.max_logits && try_work_tile<V, true>(arguments)) return;
+  }
+  try_work_tile<V, false>(arguments);
 }
 
 template <typename V>

@@ -3,7 +3,7 @@
 //   score = (Q8 . K8) * the key's scale        logit = scale * (score * the row's unit + the row's offset)
 //
 // Q8 and K8 are in INT8 or E4M3, the 8-bit float whose largest number is 448. V is in E4M3 too, as a share of its
-// channel's amax. Before Ada it arrives widened to fp16, which is exact, and softmax.cuh multiplies it by P in fp16.
+// channel's amax. Before Ada it arrives widened to 16 bits, which is exact, and softmax.cuh multiplies it by P.
 #pragma once
 
 #include "sm80/softmax.cuh"

@@ -52,22 +52,34 @@ struct Softmax {
     }
 
     if (__builtin_expect(__any_sync(kAllLanes, any), 0)) {
-#pragma unroll
-      for (int band = 0; band < V::kBands; ++band) {
-        float factor[2];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          SoftmaxRow& row = rows[band][half];
-          const float top = max_of_row(row.max_score);
-          const float moved = exceeds(row, top) ? top_logit(top, row.scale) : row.row_max;
-          factor[half] = fast_exp2(row.row_max - moved);
-          row.row_max = moved, row.row_sum *= factor[half];
-        }
-#pragma unroll
-        for (int i = 0; i < V::kValueDim / 2; ++i) out[band][i] *= factor[row_of(i)];
-      }
+      rescale(out, [&](const SoftmaxRow& row) {
+        const float top = max_of_row(row.max_score);
+        return exceeds(row, top) ? top_logit(top, row.scale) : row.row_max;
+      });
     }
+    add_pv(scores, out, [&](int n, int block) { return values.right_transposed(16 * block, n); });
+  }
 
+  // Moves each row's `row_max` to `new_max(row)`.
+  MAGI_DEVICE void rescale(float (&out)[V::kBands][V::kValueDim / 2], auto new_max) {
+#pragma unroll
+    for (int band = 0; band < V::kBands; ++band) {
+      float factor[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        SoftmaxRow& row = rows[band][half];
+        const float moved = new_max(row);
+        factor[half] = fast_exp2(row.row_max - moved);
+        row.row_max = moved, row.row_sum *= factor[half];
+      }
+#pragma unroll
+      for (int i = 0; i < V::kValueDim / 2; ++i) out[band][i] *= factor[row_of(i)];
+    }
+  }
+
+  // With `row_max` as it is. `values` gives the right operands of `gemm`.
+  MAGI_DEVICE void add_pv(float (&scores)[V::kBands][V::kKeys / 2], float (&out)[V::kBands][V::kValueDim / 2],
+                          auto values) {
     const auto p = [&](int band, int block) {
       float* const own = scores[band] + 8 * block;
 #pragma unroll
@@ -77,8 +89,7 @@ struct Softmax {
       }
       return to_operand(HalfType(V::kValueType), own);
     };
-    gemm<V::kFamily, V::kValueType, V::kKeys / 16>(
-        out, p, [&](int n, int block) { return values.right_transposed(16 * block, n); });
+    gemm<V::kFamily, V::kValueType, V::kKeys / 16>(out, p, values);
   }
 };
 

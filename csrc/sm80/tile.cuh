@@ -15,6 +15,17 @@ MAGI_DEVICE unsigned fresh_thread() {
   return thread;
 }
 
+// The opposite: a value that the compiler must keep across a loop, where it would compute it again in each step.
+template <typename T>
+MAGI_DEVICE T kept(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 // Rows of one head of a tensor, in global memory.
 struct GlobalRows {
   char* origin;  // Of the tensor's row 0.
@@ -58,11 +69,21 @@ struct alignas(128) SmemTile {
     return place + row * kWidth + block / (kChunks / 2) * (kRows * kWidth);
   }
 
+  // Where this lane points ldmatrix in a block's four 8 x 8 matrices, if the second lies below the first or beside it.
+  MAGI_DEVICE static unsigned lane_place(bool below) {
+    const unsigned own = lane();
+    return below ? swizzled(own % 16, own / 16) : swizzled(own % 8 + own / 16 * 8, own / 8 % 2);
+  }
+
   // Operands for `gemm`. In the first two the product sums along the tile's rows, and in the others down its columns.
-  MAGI_DEVICE uint4 left(int row, int block) const { return load<false, true>(row, block); }
-  MAGI_DEVICE uint4 right(int row, int block) const { return load<false, false>(row, block); }
-  MAGI_DEVICE uint4 left_transposed(int row, int block) const { return load<true, false>(row, block); }
-  MAGI_DEVICE uint4 right_transposed(int row, int block) const { return load<true, true>(row, block); }
+  MAGI_DEVICE uint4 left(int row, int block) const { return load<false>(row, block, lane_place(true)); }
+  MAGI_DEVICE uint4 right(int row, int block, unsigned place = lane_place(false)) const {
+    return load<false>(row, block, place);
+  }
+  MAGI_DEVICE uint4 left_transposed(int row, int block) const { return load<true>(row, block, lane_place(false)); }
+  MAGI_DEVICE uint4 right_transposed(int row, int block, unsigned place = lane_place(true)) const {
+    return load<true>(row, block, place);
+  }
 
   // The inverse of `left`.
   MAGI_DEVICE void store(int row, int block, uint4 operand) {
@@ -74,11 +95,8 @@ struct alignas(128) SmemTile {
   }
 
  private:
-  // The block's four 8 x 8 matrices. If kDown, the second lies below the first, and otherwise beside it.
-  template <bool kTransposed, bool kDown>
-  MAGI_DEVICE uint4 load(int row, int block) const {
-    const unsigned own = lane();
-    const unsigned place = kDown ? swizzled(own % 16, own / 16) : swizzled(own % 8 + own / 16 * 8, own / 8 % 2);
+  template <bool kTransposed>
+  MAGI_DEVICE uint4 load(int row, int block, unsigned place) const {
     const uint32_t address = shared_address(bytes) + moved(place, row, block);
     uint4 words;
 #define MAGI_LDMATRIX(how)                                                               \

@@ -29,7 +29,7 @@ struct ForwardTiles {
 constexpr ForwardTiles forward_tiles(Family family, int key_dim, bool quantized) {
   if (family == kTuring) return {key_dim == 64 ? 4 : 8, quantized ? 64 : 32, key_dim};
   if (key_dim == 64) return {4, 64, family == kAda ? 32 : 64};
-  if (key_dim == 128 && family != kAda) return {4, 32, quantized ? 128 : 64};
+  if (key_dim == 128 && family != kAda) return {4, 32, quantized ? 96 : 64};
   if (key_dim <= 192) return {8, 64, 128};
   return {8, family == kA100 ? 64 : 32, 128};
 }
@@ -72,5 +72,7 @@ constexpr BackwardTiles backward_tiles(Family family, int key_dim) {
 
 // How far a logit may exceed its row's running max before that is updated, in base 2.
 constexpr float kRescaleThreshold = 6;
+// How large a row's sum may be after steps with a frozen max, before that is updated.
+constexpr float kCatchUpSum = 0x1p24f;
 
 }  // namespace magi::sm80

@@ -86,3 +86,33 @@ def test_a_document_changes_no_bit_of_another(place, quantize, pytestconfig):
         lengths = [[40, 50, 1, 64, 9], [200, 30, 282], [256, 256]][seed // 3]
         factor = [torch.nan, torch.inf, 100][(seed + seed // 3) % 3]
         rules.test_a_document_changes_no_bit_of_another(place.device, quantize, lengths, seed % 3, factor)
+
+
+@each_place(["dim", "rise"], [("ampere", dim, rise) for dim in (64, 128) for rise in (0, 30, 64, 88, 300)])
+def test_logits_may_rise_while_the_max_is_frozen(place, dim, rise, monkeypatch):
+    """By 30 and 64 the max catches up, by 88 only O would overflow, and by 300 P too. Half of the rows see no rise.
+
+    There are more steps than one stretch takes, and the last is short. Large keys come in the first stretch, and again
+    in the last step, which takes a max.
+    """
+    monkeypatch.setattr(heuristics, "SPLIT_ABOVE", float("inf"))
+    keys = 35 * 4096 // dim + 5
+    (q, k, v), _ = rules.draw((16, keys), (1, 1), dim)
+    q[::2], k[[300, 301, -1]] = 1, k.float().mean(0).to(k.dtype) + rise * dim**-0.5
+    q[1::2] -= q[1::2].mean(-1, keepdim=True)
+    mask, tensors = Mask.full(16, keys), [q, k, v]
+    frozen = rules.attend(tensors, mask, place.device, quantize="int8")
+    unfrozen = rules.attend(tensors, mask, place.device, quantize="int8", stats="max_logits")
+    rules.check(frozen, {name: unfrozen[name] for name in frozen}, 0.02, 1e-3)
+    rules.check({"out": frozen["out"]}, rules.exact(tensors, mask.to_dense()), 0.3, 0)
+
+
+@each_place([], [("ampere",)])
+def test_a_row_that_has_seen_no_key_does_not_freeze_its_max(place, monkeypatch):
+    """Its first keys come in an unmasked tile, after masked ones. Then masked and unmasked tiles alternate."""
+    monkeypatch.setattr(heuristics, "SPLIT_ABOVE", float("inf"))
+    dense = np.ones((16, 1024), bool)
+    dense[8:, :128] = dense[:4, 400:500] = dense[3, 770] = False
+    tensors, _ = rules.draw(dense.shape, (2, 1))
+    results = rules.attend(tensors, Mask.from_dense(dense), place.device, quantize="int8")
+    rules.check(results, rules.exact(tensors, dense), 0.1, 0.08)

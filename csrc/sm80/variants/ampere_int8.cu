@@ -1,4 +1,4 @@
-// The 8-bit kernels for Ampere, which has no E4M3: INT8 scores, and P V in fp16.
+// The 8-bit kernels for Ampere, which has no E4M3: INT8 scores, and P V in bf16.
 #include "sm80/forward.cuh"
 
 namespace magi::sm80 {

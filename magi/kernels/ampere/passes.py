@@ -89,7 +89,7 @@ class QuantizedForward(Forward):
         k, v, key_scales = keys
         self._schedule(stage, k)
         if self.kernel.value_bits == 16:
-            v = v.view(torch.float8_e4m3fn).half()
+            v = v.view(torch.float8_e4m3fn).to(torch.half if self.kernel.family == "turing" else torch.bfloat16)
         self._launch(stage, k, v, *self.scales, key_scales[..., None])
 
 
