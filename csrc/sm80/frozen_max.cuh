@@ -82,7 +82,8 @@ MAGI_DEVICE void attend_frozen(auto& warp, Storage& shared, unsigned done, unsig
         WordCopy<V::kFamily, float>{}.start(next.key_scales + thread, key_scales.below(start), true);
     };
     float scores[V::kBands][V::kKeys / 2];
-    warp.compute_scores(scores, buffer, start_copies, k_place);
+    warp.compute_scores(scores, buffer, [] {}, k_place);
+    start_copies();
     warp.softmax.add_pv(scores, warp.out,
                         [&](int n, int block) { return buffer.v.right_transposed(16 * block, n, v_place); });
     wait_for_copies<V::kFamily>();
