@@ -101,6 +101,10 @@ void forward(int number, int shared_bytes, Tensor q, Tensor k, Tensor v, Tensor 
       .quantization = {data<uint16_t>(document_scales), data<int>(documents), data<RowTerms>(terms),
                        key_scales.has_value() ? operand(key_scales.value()) : Operand{}},
   };
+  if (kernel.max_logits_apart && arguments.max_logits) {
+    launch(kernel, shared_bytes, arguments, scope.stream);
+    arguments.max_logits = nullptr;
+  }
   launch(kernel, shared_bytes, arguments, scope.stream);
   if (splits > 1)
     launch_combine(arguments.partials, splits, kernel.value_dim, arguments.sink, rows(out), arguments.lse,

@@ -251,7 +251,7 @@ template <typename V>
 __global__ __launch_bounds__(V::kThreads,
                              V::kCtasPerSm) void forward(const __grid_constant__ ForwardArguments arguments) {
   if constexpr (V::kFreezesMax) {
-    // A frozen max does not find the largest logit.
+    // A frozen max does not find the largest logit. A launch of its own does, so that it changes no bit of O.
     if (!arguments.max_logits && try_work_tile<V, true>(arguments)) return;
   }
   try_work_tile<V, false>(arguments);
@@ -269,6 +269,7 @@ Kernel forward_kernel() {
           .keys = V::kKeys,
           .warps = V::kWarps,
           .value_bits = 8 * V::kValueBytes / V::kValueDim,
+          .max_logits_apart = V::kFreezesMax,
           .shared_bytes = sizeof(ForwardStorage<V>),
           .function = reinterpret_cast<const void*>(forward<V>)};
 }

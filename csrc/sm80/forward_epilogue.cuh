@@ -50,6 +50,7 @@ MAGI_DEVICE void write_band(const ForwardArguments& arguments, const WorkTile& w
   constexpr int kPairs = V::kValueDim / 8;
   constexpr bool kByFours = V::kValueType == kE4m3Scores;
   const int flags = arguments.schedule.splits > 1 ? 0 : work.descriptor.flags;
+  const bool only_max = V::kFreezesMax && arguments.max_logits;
   float max_logit = -INFINITY;
 
 #pragma unroll
@@ -80,6 +81,7 @@ MAGI_DEVICE void write_band(const ForwardArguments& arguments, const WorkTile& w
     }
     float lse = sum == 0 ? -INFINITY : (row.row_max + offset + __log2f(sum)) * CUDART_LN2_F;
     if (real) max_logit = fmaxf(max_logit, fmaf(row.max_score, row.scale, offset) * CUDART_LN2_F);
+    if (only_max) continue;
 
     float earlier_factor = 0;
     const bool resumes = flags & kResume && real;
@@ -110,7 +112,7 @@ MAGI_DEVICE void write_band(const ForwardArguments& arguments, const WorkTile& w
   }
 
   if (arguments.max_logits) raise_max_logit(arguments.max_logits + band.head, max_logit);
-  if (flags & kFinal) {
+  if (flags & kFinal && !only_max) {
     const GlobalRows target = GlobalRows::of(arguments.out, band.start, band.rows, band.head);
     store_rounded<kByFours>(V::kQuantized ? arguments.type : HalfType(V::kType), target, out, staging);
   }

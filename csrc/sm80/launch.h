@@ -24,7 +24,8 @@ struct Kernel {
   int key_dim, value_dim;
   int queries, keys;  // Rows of a tile.
   int warps;
-  int value_bits;  // 16, or 8 for E4M3.
+  int value_bits;                 // 16, or 8 for E4M3.
+  bool max_logits_apart = false;  // Whether a launch that gets `max_logits` writes nothing else.
   int shared_bytes;
   const void* function;
 };

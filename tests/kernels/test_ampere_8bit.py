@@ -11,23 +11,24 @@ from magi import Mask
 from magi.kernels.ampere import heuristics
 from tests import features
 from tests import test_quantize as rules
-from tests.kernels.ampere_places import each_place, random_mask, seeds
+from tests.kernels.ampere_places import Place, each_place, random_mask, seeds
 from tests.targets import causal_documents
 
+ATTEND = rules.attend
 FORMATS = [("turing", "int8"), ("ampere", "int8"), ("ada", "int8"), ("ada", "fp8")]
 each_format = each_place(["quantize"], FORMATS)
 
 
 @pytest.fixture(autouse=True)
 def on_the_kernels(place, monkeypatch):
-    monkeypatch.setattr(rules, "attend", functools.partial(attend, rules.attend, place))
+    monkeypatch.setattr(rules, "attend", functools.partial(attend, place))
 
 
-def attend(original, place, tensors, *arguments, **options):
+def attend(place, tensors, *arguments, **options):
     """Turing has no bf16."""
     with place.entered():
         given = [x.half() if place.family == "turing" else x for x in tensors]
-        return original(given, *arguments, backend="ampere", **options)
+        return ATTEND(given, *arguments, backend="ampere", **options)
 
 
 @each_format
@@ -102,9 +103,13 @@ def test_logits_may_rise_while_the_max_is_frozen(place, dim, rise, monkeypatch):
     q[1::2] -= q[1::2].mean(-1, keepdim=True)
     mask, tensors = Mask.full(16, keys), [q, k, v]
     frozen = rules.attend(tensors, mask, place.device, quantize="int8")
-    unfrozen = rules.attend(tensors, mask, place.device, quantize="int8", stats="max_logits")
-    rules.check(frozen, {name: unfrozen[name] for name in frozen}, 0.02, 1e-3)
+    with_max = rules.attend(tensors, mask, place.device, quantize="int8", stats=("lse", "max_logits"))
+    assert all(torch.equal(with_max[name], x) for name, x in frozen.items())
+    assert with_max["max_logits"] <= frozen["lse"].max() < with_max["max_logits"] + np.log(keys)
     rules.check({"out": frozen["out"]}, rules.exact(tensors, mask.to_dense()), 0.3, 0)
+    if place.device == "cpu":  # Turing's kernel has the same scores, and takes a max in every step.
+        unfrozen = attend(Place("cpu", "turing"), tensors, mask, quantize="int8")
+        rules.check(frozen, unfrozen, 0.02, 1e-3)
 
 
 @each_place([], [("ampere",)])
