@@ -132,6 +132,23 @@ def test_fp16_keeps_small_gradients(run):  # noqa: F811
     run(small_gradients)
 
 
+def far_rows(device, inverted, tokens, stride):
+    """The last rows lie past 2**32 elements. On the CPU, only the used rows of those 9 GB take memory."""
+    mask = Mask.causal(tokens)
+    q, k, v, dout, dlse = inputs(device, mask.shape, (2, 1), (64, 64))
+    far = q.new_empty(tokens, stride // 64, 64)[:, :6].copy_(torch.cat([q, k, v, dout], dim=1))
+    indices = (torch.arange(tokens, device=device)[:, None, None] // 64).int()
+    with walk(inverted=inverted):
+        results = attend(*far.split([2, 1, 1, 2], dim=1), dlse, mask, indices=indices, block=[1, 64])
+    oracle.check(results, q, k, v, oracle.picked(mask.to_dense(), 2, indices, (1, 64)), dout, dlse)
+
+
+# From 2**24 on, the stride itself has 64 bits.
+@pytest.mark.parametrize("case", [(True, 260, 2**24 - 64), (True, 18, 2**28), (False, 18, 2**28)])
+def test_both_walks_take_offsets_beyond_32_bits(run, case):  # noqa: F811
+    run(far_rows, *case)
+
+
 def too_little_scratch(device):
     """It holds a token's visits of the first stage, but not those of the second."""
     masks, largest = [Mask.full(4, 64), Mask.full(4, 256)], torch.full((2,), -torch.inf, device=device)
