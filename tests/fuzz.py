@@ -1,4 +1,4 @@
-"""Holds random masks, shapes, types, strides, options, picks, pages and 8-bit calls to fp64: `python -m tests.fuzz`."""
+"""Holds random masks, shapes, types, strides, options, picks, indexers, pages and 8-bit calls to their references."""
 
 import argparse
 import contextlib
@@ -16,6 +16,7 @@ from magi.kernels.ampere import library
 from magi.kernels.hopper import tile64
 from tests import features, paged, strategies, test_quantize
 from tests.emulator import Gpu
+from tests.kernels import test_indexer, test_picked_kernels
 
 HEADS = (1, 1), (2, 1), (3, 3), (4, 2), (7, 1), (8, 1), (12, 4)
 PICKS_SHARE = 3  # One seed in this many has `indices`.
@@ -24,6 +25,7 @@ LATENT_SHARE = 5  # One seed in this many has a shared latent, unless its values
 WIDE_SHARE = 17  # One of Hopper's seeds in this many has a head dim above 256.
 GATHER_SHARE = 13  # One of Hopper's seeds in this many has picks by token, on a latent that its kernels serve.
 QUANTIZE_SHARE = 11  # One seed in this many also has a call in 8 bits, unless it is Triton's.
+INDEXER_SHARE = 37  # One seed in this many also runs the indexer's kernels, on a GPU.
 GATHER_HEADS = (16, 1), (24, 1), (64, 1), (32, 2), (128, 1)
 # Triton gets one seed in this many, and few variants, since each takes seconds to compile. Those seeds also have pages.
 TRITON_SHARE = 8
@@ -103,6 +105,9 @@ def check(seed, device, family=None):
         check_pages(seed, device)
     if seed % QUANTIZE_SHARE == 5 and backend != "triton":
         check_8bit(seed, device, family)
+    if seed % INDEXER_SHARE == 7 and device == "cuda" and not family:
+        test_indexer.whole_numbers(device, [seed])
+        test_picked_kernels.random_cases(device, [seed])
     emulated = device == "emulator"
     device = "cpu" if emulated else device
 
