@@ -72,6 +72,15 @@ def test_every_variant_on_random_masks(place):
         check(mask, tensors, options | ({"v_dim": dims[1]} if seed % 7 in (1, 2, 5) and dims[1] <= dims[0] else {}))
 
 
+def test_a_cta_frees_its_queries_slot_only_after_the_other_producer_s_wait():
+    """The emulator fails an arrival at a barrier whose last phase nobody has seen. In this order one CTA runs ahead."""
+    tensors, _ = features.draw([], (12, 130), (128, 1), dims=DIMS[1], dtype=torch.bfloat16)
+    with Gpu(sms=2, seed=15) as gpu:
+        out = magi.attention(*tensors[:2], None, Mask.full(12, 130), v_dim=512, backend="hopper")
+    assert [launch.cluster for launch in gpu.launches] == [2]
+    oracle.check({"out": out}, *tensors[:2], tensors[1][..., :512], np.ones((12, 130), bool))
+
+
 @pytest.mark.parametrize("latent", [False, True])
 def test_the_running_max_keeps_rising(place, latent):
     """Some rows' logits rise by far more than the threshold in each step, and others stay far below 0."""

@@ -29,6 +29,7 @@ struct WideSchedulerStorage {
     int first_run, skip, head;
   } keys[kWideWorks];
   int next_work_tiles[kMessages];
+  int handshake;  // The other CTA's producer writes it, and nobody reads it: see `load_queries`.
   Mbarrier work_written, work_ending, next_work_tile_full[kMessages];
 };
 
@@ -118,9 +119,10 @@ MAGI_DEVICE void load_tiles(const WideForwardArguments& arguments, WideForwardSt
   WideSlot pipeline;
   constexpr int kKeyBoxes = V::kKeyDim / kBoxColumns;
   // If `paired`, the CTAs of the cluster each load every second box for both.
-  const auto load = [&](int slot, int boxes, const CUtensorMap& map, RowRange range, Mbarrier& full, bool paired) {
+  const auto load = [&](int slot, int boxes, const CUtensorMap& map, RowRange range, Mbarrier& full, bool paired,
+                        int more_bytes = 0) {
     if (!elect_one()) return;
-    full.arrive_expecting(boxes * sizeof(Box));
+    full.arrive_expecting(boxes * sizeof(Box) + more_bytes);
 #pragma unroll 1
     for (int box = paired ? cluster_rank() : 0; box < boxes; box += 1 + paired) {
       Box& tile = shared.slots[slot][box];
@@ -131,6 +133,15 @@ MAGI_DEVICE void load_tiles(const WideForwardArguments& arguments, WideForwardSt
   const auto free_slot = [&] {
     shared.empty[pipeline.slot].wait(pipeline.parity ^ 1);
     return pipeline.slot;
+  };
+  // Consumers free a slot in both CTAs, and PTX allows that arrival only once both producers have waited for the phase
+  // before. Multicast keys prove that, but each CTA loads its own Q. So Q's `full` also counts a word from the other
+  // producer. A separate V needs none, since the other's half of the last V follows that wait.
+  const auto load_queries = [&](int slot, int boxes, RowRange queries) {
+    Mbarrier& full = shared.full[slot];
+    const bool handshakes = paired && !arguments.consumers.separate_values;
+    if (handshakes && elect_one()) send_word(cluster_rank() ^ 1, &shared.producer.handshake, 0, full);
+    load(slot, boxes, arguments.q, queries, full, false, handshakes ? sizeof(int) : 0);
   };
   RowRange pending{};  // Its head is negative if that slot had Q.
   const auto load_values = [&] {
@@ -148,8 +159,7 @@ MAGI_DEVICE void load_tiles(const WideForwardArguments& arguments, WideForwardSt
     const WideWork& work = shared.works[count % kWideWorks];
     int left = uniform(work.steps);
     const RowRange queries = uniform(RowRange{work.start, work.rows, work.first_head});
-    const int q_slot = free_slot();
-    load(q_slot, left ? kKeyBoxes : 0, arguments.q, queries, shared.full[q_slot], false);
+    load_queries(free_slot(), left ? kKeyBoxes : 0, queries);
     if (count) load_values();
     if (left == 0) return;
     pipeline.advance(), pending.head = -1;
