@@ -13,16 +13,17 @@ import numpy as np
 import torch
 
 from magi.kernels.ampere import library
-from magi.kernels.hopper import tile64
+from magi.kernels.hopper import launches, tile64, tuning
 from tests import features, paged, strategies, test_quantize
 from tests.emulator import Gpu
 from tests.kernels import test_indexer, test_picked_kernels
 
 HEADS = (1, 1), (2, 1), (3, 3), (4, 2), (7, 1), (8, 1), (12, 4)
 PICKS_SHARE = 3  # One seed in this many has `indices`.
+SORTED_SHARE = 2  # One of those in this many has Hopper's backward sort its work tiles, however few they are.
 TILE64_SHARE = 7  # One seed in this many gets Hopper's kernels for tiles of 64, if they serve it.
 LATENT_SHARE = 5  # One seed in this many has a shared latent, unless its values are wider than its keys.
-WIDE_SHARE = 17  # One of Hopper's seeds in this many has a head dim above 256.
+WIDE_SHARE = 17  # One of Hopper's seeds in this many has a head dim above 256, and also a call on pages.
 GATHER_SHARE = 13  # One of Hopper's seeds in this many has picks by token, on a latent that its kernels serve.
 QUANTIZE_SHARE = 11  # One seed in this many also has a call in 8 bits, unless it is Triton's.
 INDEXER_SHARE = 37  # One seed in this many also runs the indexer's kernels, on a GPU.
@@ -32,6 +33,11 @@ TRITON_SHARE = 8
 TRITON_VARIANTS = (
     (torch.bfloat16, (128, 128), []),
     (torch.float16, (40, 24), ["softcap", "alibi_slopes", "max_logits"]),
+    (torch.bfloat16, (576, 512), []),
+)
+WIDE_VARIANTS = (
+    (torch.bfloat16, (512, 512), []),
+    (torch.float16, (328, 72), ["softcap", "max_logits"]),
     (torch.bfloat16, (576, 512), []),
 )
 
@@ -60,16 +66,25 @@ def random_picks(rng, shape, q, k, backend):
 
 def check_pages(seed, device):
     rng, backend = np.random.default_rng([seed, 3]), backend_of(seed, device)
-    dtype, dims, names = TRITON_VARIANTS[rng.integers(len(TRITON_VARIANTS))]
+    variants, emulated = WIDE_VARIANTS if backend == "hopper" else TRITON_VARIANTS, device == "emulator"
+    dtype, dims, names = variants[rng.integers(len(variants))]
+    device = "cpu" if emulated else device
     heads, most_keys = HEADS[rng.integers(len(HEADS))], 3000 if device == "cuda" else 300
-    sizes = {"page_size": int(rng.choice([16, 48, most_keys + 70]))} if backend == "triton" else {}
+    sizes = {"page_size": int(rng.choice([16, 48, most_keys + 70]))} if backend != "torch" else {}
     case = paged.random_case(rng, most_keys, heads=heads, dims=dims, dtype=dtype, device=device, **sizes)
     _, options = features.draw([*names, "sink"] if names else [], (1, 1), heads, dtype=dtype, seed=seed)
     try:
-        case.run(backend, **features.to(device, options), v_dim=512 if dims[0] > 512 else None)
+        with on_kernels(seed, emulated, None):
+            case.run(backend, **features.to(device, options), v_dim=512 if dims[0] > 512 else None)
     except Exception as error:
         error.add_note(f"{dtype}, q {[*case.q.shape]}, pages {[*case.v.shape]}, {case.band}, {names}")
         raise
+
+
+@contextlib.contextmanager
+def sorting_picks():
+    with mock.patch.object(tuning, "SORT_FROM", 0), mock.patch.object(launches, "_sms", lambda device: 2):
+        yield
 
 
 @contextlib.contextmanager
@@ -78,6 +93,7 @@ def on_kernels(seed, emulated, family):
         Gpu(sms=[1, 2, 3, 6, 16][seed % 19 % 5], seed=seed) if emulated else contextlib.nullcontext(),
         library.forced(family) if family else contextlib.nullcontext(),
         mock.patch.object(tile64, "_pays", return_value=seed % TILE64_SHARE == 0),
+        sorting_picks() if seed % (PICKS_SHARE * SORTED_SHARE) == PICKS_SHARE else contextlib.nullcontext(),
     ):
         yield
 
@@ -101,7 +117,8 @@ def check_8bit(seed, device, family):
 
 def check(seed, device, family=None):
     rng, backend = np.random.default_rng([seed, 1]), backend_of(seed, device, family)
-    if seed % TRITON_SHARE == 0 and device != "emulator" and not family:
+    wide = backend == "hopper" and seed % WIDE_SHARE == 1
+    if wide or (seed % TRITON_SHARE == 0 and device != "emulator" and not family):
         check_pages(seed, device)
     if seed % QUANTIZE_SHARE == 5 and backend != "triton":
         check_8bit(seed, device, family)
@@ -120,7 +137,7 @@ def check(seed, device, family=None):
     mask, dense = strategies.random_mask(rng, tokens, square=pick(True, False))
     dtype = pick(torch.bfloat16, torch.float16, *[torch.float64] * (backend == "torch"))
     dims = pick((64, 64), (128, 128), (192, 128), (256, 256), tuple((8 * rng.integers(1, 33, 2)).tolist()))
-    if backend == "hopper" and seed % WIDE_SHARE == 1:
+    if wide:
         dims = pick((512, 512), (576, 512), (8 * int(rng.integers(33, 73)), 8 * int(rng.integers(1, 65))))
     if family == "turing":
         dtype, dims = torch.float16, tuple(min(dim, 128) for dim in dims)

@@ -17,7 +17,7 @@ from magi.kernels.interface import Options
 from magi.kernels.picks import with_picks
 from magi.kernels.schedule import tables
 from magi.kernels.schedule.documents import Runs, find_documents
-from magi.kernels.schedule.picked import narrowed
+from magi.kernels.schedule.picked import PickedStages, narrowed
 from magi.kernels.schedule.stages import HostStages, Origin
 from magi.kernels.schedule.tables import Tiling
 from tests import features, oracle, strategies
@@ -243,10 +243,26 @@ def test_on_a_gpu(target, block, groups, names):
     features.check(same, tensors, mask.to_dense(), options, "cuda")
 
 
+@each([ON_HOPPER])
+@pytest.mark.parametrize(("block", "names"), [(128, []), (64, ["batch"])])
+def test_work_tiles_that_fill_the_gpu_are_sorted(target, block, names):
+    mask = Mask.full(3000, 4000)
+    tensors, options = features.draw(names, mask.shape, (8, 2), dims=(128, 128), dtype=target.dtype)
+    tensors = [x.cuda() for x in tensors]
+    options |= features.draw_picks(mask.shape, block, 8, 2048 // block, tensors[0].shape[:-3])
+    sort = mock.create_autospec(PickedStages.longest_first, side_effect=PickedStages.longest_first)
+    with mock.patch.object(PickedStages, "longest_first", sort):
+        results = features.run(mask, tensors, options, target.backend)
+    assert sort.called
+    features.check(results, tensors, mask.to_dense(), options, "cuda")
+
+
 @on_kernels
 @pytest.mark.parametrize("core", [True, False], ids=["cuda", "torch"])
 def test_a_cuda_graph_replays_with_new_picks_and_no_call_waits(target, core, monkeypatch):
     monkeypatch.setattr("magi.core.serves", lambda device: core)
+    monkeypatch.setattr(tuning, "SORT_FROM", 0)
+    monkeypatch.setattr(launches, "_sms", lambda device: 2)  # So few that Hopper's backward sorts its work tiles.
     mask, tensors = Mask.causal(1000), target.draw((1000, 1000))
     indices, *later = (features.draw_picks(mask.shape, 64, 4, 5, seed=seed)["indices"].cuda() for seed in range(3))
 
