@@ -20,7 +20,7 @@ from magi.kernels.schedule.tables import TileSchedule, Tiling
 SCORES_A_PICK = 8
 
 
-class Tiles(NamedTuple):
+class ScoreTiles(NamedTuple):
     """A chunk's tiles, in contiguous int32 tensors. A query tile with fewer steps ends with key tiles of width 0."""
 
     q_starts: Tensor  # [query tiles]
@@ -31,13 +31,15 @@ class Tiles(NamedTuple):
     bitmasks: Tensor
 
 
-class Chunk(NamedTuple):
-    tiles: Tiles
+class ScoreChunk(NamedTuple):
+    tiles: ScoreTiles
     rows: Tensor  # Its queries,
     places: Tensor  # and where they are among the rows of its tiles.
 
 
-def chunks(mask: IndexerMask, tiling: Tiling, device: torch.device, picks: int, most_scores: int) -> Iterator[Chunk]:
+def chunks(
+    mask: IndexerMask, tiling: Tiling, device: torch.device, picks: int, most_scores: int
+) -> Iterator[ScoreChunk]:
     """Each has at least one query tile. Tiles without a visible pair are in none."""
     schedule = mask.schedules(tiling, device)[0]
     arrays, steps, row_edges = mask.cached((chunks, tiling), lambda: _describe(schedule))
@@ -59,9 +61,9 @@ def chunks(mask: IndexerMask, tiling: Tiling, device: torch.device, picks: int, 
         widths = (schedule.k_edges[key_tiles + 1] - k_starts).masked_fill_(padding, 0)
         bitmask = runs[..., tables.BITMASK].clamp_min(-1).masked_fill_(padding, -1).contiguous()
 
-        tiles = Tiles(q_starts[start:stop], heights[start:stop], k_starts, widths, bitmask, schedule.bitmasks)
+        tiles = ScoreTiles(q_starts[start:stop], heights[start:stop], k_starts, widths, bitmask, schedule.bitmasks)
         own = slice(row_edges[start], row_edges[stop])
-        yield Chunk(tiles, rows[own], places[own] - start * tiling.queries)
+        yield ScoreChunk(tiles, rows[own], places[own] - start * tiling.queries)
         start = stop
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from magi.kernels import select, triton
-from magi.kernels.indexer.chunks import Tiles, chunks
+from magi.kernels.indexer.chunks import ScoreTiles, chunks
 from magi.kernels.indexer.masks import IndexerMask
 from magi.kernels.indexer.torch_scores import TorchScorer
 from magi.kernels.schedule.tables import Tiling
@@ -30,7 +30,7 @@ class Scorer(Protocol):
     def most_scores(self) -> int:
         """Of a chunk."""
 
-    def scores(self, tiles: Tiles, tiling: Tiling, pooled: bool) -> Tensor:
+    def scores(self, tiles: ScoreTiles, tiling: Tiling, pooled: bool) -> Tensor:
         """A chunk's scores in fp32; or if `pooled`, each row's largest in each key tile.
 
         A hidden pair has -inf. A visible one has a finite number, and the largest in place of NaN.

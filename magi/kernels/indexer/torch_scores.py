@@ -7,7 +7,7 @@ matter: each vector is first rounded to a fixed-point grid, on which fp64 sums t
 import torch
 from torch import Tensor
 
-from magi.kernels.indexer.chunks import Tiles
+from magi.kernels.indexer.chunks import ScoreTiles
 from magi.kernels.schedule.lookup import shown
 from magi.kernels.schedule.tables import Tiling
 
@@ -36,7 +36,7 @@ class TorchScorer:
         """Few on a CPU, to stay in its caches, and many on a GPU, to fill it."""
         return 2**20 if self._q.is_cpu else 2**25
 
-    def scores(self, tiles: Tiles, tiling: Tiling, pooled: bool) -> Tensor:
+    def scores(self, tiles: ScoreTiles, tiling: Tiling, pooled: bool) -> Tensor:
         row, column = (torch.arange(size, device=self._q.device) for size in (tiling.queries, tiling.keys))
         rows = (tiles.q_starts[:, None] + row).clamp_max_(len(self._q) - 1)
         keys = self._k[(tiles.k_starts[..., None] + column).flatten(1).clamp_max_(len(self._k) - 1)]

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from magi.kernels.indexer.chunks import Tiles
+from magi.kernels.indexer.chunks import ScoreTiles
 from magi.kernels.schedule.tables import Tiling
 from magi.kernels.triton import tuning
 from magi.kernels.triton.launch import source
@@ -84,7 +84,7 @@ class TritonScorer:
         self._tile = tuning.gpu(q.device).indexer_tile(q.shape[2])
         self.tiling = Tiling(self._tile.inner, self._tile.outer)
 
-    def scores(self, tiles: Tiles, tiling: Tiling, pooled: bool) -> Tensor:
+    def scores(self, tiles: ScoreTiles, tiling: Tiling, pooled: bool) -> Tensor:
         (count, steps), (tokens, heads, _) = tiles.k_starts.shape, self._q.data.shape
         out = tiles.k_starts.new_empty(count, tiling.queries, steps, 1 if pooled else tiling.keys, dtype=torch.float32)
         settings = tokens, heads, steps, self._relu, pooled, tiling.queries, tiling.keys
