@@ -45,7 +45,7 @@ def _ranges(whole: HostTables, most: int) -> tables.Table:
     _, firsts, counts = groups(ends)
     owner, rank = expand(counts)
     stops = counts[owner] - (counts[owner] - 1 - rank) // most * most
-    return (firsts[owner, None] + np.column_stack([np.maximum(stops - most, 0), stops])).astype(np.int32)
+    return np.asarray(firsts[owner, None] + np.column_stack([np.maximum(stops - most, 0), stops]), np.int32)
 
 
 class PickedStages(Stages):
