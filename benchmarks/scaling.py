@@ -37,6 +37,24 @@ def slowest_simulated(problem: race.Problem, name: str, method: Method) -> race.
     }
 
 
+def simulated_seconds(
+    problem: race.Problem, listed: dict[str, Method], rounds: int
+) -> dict[str, dict[str, race.Seconds]]:
+    """For each method, the times of the race that it is judged by.
+
+    magi first races the one GPU alone. A baseline that mostly waits for its links lets the GPU's clock rise for the
+    next round, and the cost model's rates are those of a long load.
+    """
+    stand_ins = race.stand_ins(listed)
+    own = {name: method for name, method in listed.items() if stand_ins[name] == "magi"}
+    running = {"magi": slowest_simulated(problem, "magi", listed["magi"])}
+    times = dict.fromkeys(own, race.seconds(problem, own, running, rounds))
+    if others := [name for name in listed if name not in own]:
+        running |= {name: slowest_simulated(problem, name, listed[name]) for name in others}
+        times |= dict.fromkeys(others, race.seconds(problem, listed, running, rounds))
+    return times
+
+
 def measure(
     job: Job, workload: Workload, world_size: int, settings: Settings, args: argparse.Namespace
 ) -> dict[str, float]:
@@ -46,13 +64,12 @@ def measure(
     listed = {name: method for name, method in every.items() if name == "magi" or name in args.baselines}
     if job.group:
         running = race.on_ranks(problem, listed, race.connect(listed, job.group), job.rank)
+        times = dict.fromkeys(listed, race.seconds(problem, listed, running, args.rounds))
     else:
-        names = dict.fromkeys(race.stand_ins(listed).values())
-        running = {name: slowest_simulated(problem, name, listed[name]) for name in names}
-    times = race.seconds(problem, listed, running, args.rounds)
+        times = simulated_seconds(problem, listed, args.rounds)
     prediction = listed["magi"].layout.prediction(timeline=False)
-    taken, predicted = sum(times["magi"].values()), prediction.forward_seconds + prediction.backward_seconds
-    row = {name: race.efficiency(times, name, world_size) for name in listed}
+    taken, predicted = sum(times["magi"]["magi"].values()), prediction.forward_seconds + prediction.backward_seconds
+    row = {name: race.efficiency(times[name], name, world_size) for name in listed}
     return row | {"magi, ms": taken * 1e3, "predicted, ms": predicted * 1e3, "ratio": taken / predicted}
 
 

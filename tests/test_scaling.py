@@ -223,6 +223,21 @@ def test_a_projection_fails_where_it_is_far_from_the_prediction(small_cases, mon
     assert [(row[1], row[-1]) for row in rows] == [("0.500", "1.040"), ("0.250", "0.940")]
 
 
+def test_magi_is_not_timed_between_baselines(small_cases, monkeypatch, capsys):
+    def seconds(problem, methods, running, rounds):
+        """As if a baseline's idling raised the clock for all but itself."""
+        prediction, speed = methods["magi"].layout.prediction(), 2 if "ring" in running else 1
+        taken = {"forward": prediction.forward_seconds, "backward": prediction.backward_seconds}
+        faster = {step: time / speed for step, time in taken.items()}
+        return {"magi": faster, race.ONE_DEVICE: faster, "ring": taken}
+
+    monkeypatch.setattr(race, "seconds", seconds)
+    sys.argv += ["--cases", "docs/2", "--baselines", "ring"]
+    scaling.main()
+    _, own, ring, *_, ratio = capsys.readouterr().out.splitlines()[2].split()
+    assert (own, ring, ratio) == ("0.500", "0.250", "1.000")
+
+
 def test_a_projection_can_leave_out_baselines(small_cases, capsys):
     sys.argv += ["--cases", "docs/2", "--baselines", "ring"]
     with contextlib.suppress(SystemExit):  # The CPU is far slower than predicted.
