@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from magi.kernels.ampere import library
-from magi.kernels.hopper import launches, tile64, tuning
+from magi.kernels.hopper import tile64
 from tests import features, paged, strategies, test_quantize
 from tests.emulator import Gpu
 from tests.kernels import test_indexer, test_picked_kernels
+from tests.kernels.test_picked import sorting_picks
 
 HEADS = (1, 1), (2, 1), (3, 3), (4, 2), (7, 1), (8, 1), (12, 4)
 PICKS_SHARE = 3  # One seed in this many has `indices`.
@@ -82,12 +83,6 @@ def check_pages(seed, device):
 
 
 @contextlib.contextmanager
-def sorting_picks():
-    with mock.patch.object(tuning, "SORT_FROM", 0), mock.patch.object(launches, "_sms", lambda device: 2):
-        yield
-
-
-@contextlib.contextmanager
 def on_kernels(seed, emulated, family):
     with (
         Gpu(sms=[1, 2, 3, 6, 16][seed % 19 % 5], seed=seed) if emulated else contextlib.nullcontext(),
@@ -108,8 +103,7 @@ def check_8bit(seed, device, family):
         with on_kernels(seed, emulated, family):
             given = features.with_nan(tensors, dense, {})
             results = test_quantize.attend(given, mask, *where, quantize=quantize, **options)
-        wanted = test_quantize.exact(tensors, dense, options)
-        test_quantize.check(results, wanted, 0.3, 0.08 if quantize == "int8" else 0.25)
+        test_quantize.check_rounded(results, test_quantize.exact(tensors, dense, options), quantize)
     except Exception as error:
         error.add_note(f"{quantize}, {tensors[0].dtype}, q {[*tensors[0].shape]}, {mask.area} pairs, {[*options]}")
         raise

@@ -50,6 +50,11 @@ def check(results, wanted, error, lse_error):
         torch.testing.assert_close(results[name].double(), wanted[name].double(), rtol=0, atol=lse_error, msg=name)
 
 
+def check_rounded(results, wanted, quantize):
+    """With the errors that this format may have against fp64."""
+    check(results, wanted, 0.3, 0.08 if quantize == "int8" else 0.25)
+
+
 @each_dim
 @pytest.mark.parametrize("kind", ["full", "causal"])
 @pytest.mark.parametrize(("quantize", "least"), [("int8", 0.999), ("fp8", 0.997)])
@@ -79,7 +84,7 @@ def random_case(seed, dim):
 def test_random_masks_stay_close_whatever_unused_rows_hold(device, quantize, dim, seed):
     mask, dense, tensors, options = random_case(seed, dim)
     results = attend(tensors, mask, device, quantize=quantize, **options)
-    check(results, exact(tensors, dense, options), 0.3, 0.08 if quantize == "int8" else 0.25)
+    check_rounded(results, exact(tensors, dense, options), quantize)
 
     unused = (torch.tensor(~dense.any(axis=axis))[:, None, None] for axis in (1, 0, 0))
     poisoned = [x.masked_fill(rows, torch.nan) for x, rows in zip(tensors, unused, strict=True)]
@@ -296,7 +301,7 @@ def test_under_a_plan_a_document_changes_no_bit_of_another(device, quantize, cro
     ]
     others = np.r_[q_edges[1] : q_edges[5], q_edges[6] : q_edges[-1]]
     for (_, tensors, *_), clean, dirty in zip(listed[::2], results[::2], results[1::2], strict=True):
-        check(clean, exact(tensors, mask.to_dense()), 0.3, 0.08 if quantize == "int8" else 0.25)
+        check_rounded(clean, exact(tensors, mask.to_dense()), quantize)
         assert all(torch.equal(dirty[name][others], x[others]) for name, x in clean.items())
         assert dirty["out"][q_edges[6] - 1].isnan().all()
 

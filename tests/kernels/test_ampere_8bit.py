@@ -43,7 +43,7 @@ def test_random_masks_stay_close_whatever_unused_rows_hold(place, quantize, dim,
             mask.shape, heads, dim, dtype, seed, ["sink", "max_logits", "batch"][: 2 + seed % 2]
         )
         results = rules.attend(features.with_nan(tensors, dense, {}), mask, place.device, quantize=quantize, **options)
-        rules.check(results, rules.exact(tensors, dense, options), 0.3, 0.08 if quantize == "int8" else 0.25)
+        rules.check_rounded(results, rules.exact(tensors, dense, options), quantize)
 
 
 @each_format

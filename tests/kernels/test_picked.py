@@ -3,6 +3,7 @@
 Without a GPU, the CUDA builder runs in the emulator.
 """
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -30,6 +31,13 @@ from tests.test_picking import Sizes
 # Hopper's forward without and with PackGQA, its backward, and two of Triton's.
 TILINGS = Tiling(128, 128), Tiling(32, 128), Tiling(64, 128, True), Tiling(128, 32, share=False), Tiling(32, 64, True)
 on_kernels = each([ON_HOPPER, ON_AMPERE, ON_TRITON])
+
+
+@contextlib.contextmanager
+def sorting_picks():
+    """Hopper's backward then sorts its work tiles, however short they are, if there are more than a few."""
+    with mock.patch.object(tuning, "SORT_FROM", 0), mock.patch.object(launches, "_sms", lambda device: 2):
+        yield
 
 
 @pytest.fixture(params=[False, True], ids=["torch", "cuda"])
@@ -259,10 +267,9 @@ def test_work_tiles_that_fill_the_gpu_are_sorted(target, block, names):
 
 @on_kernels
 @pytest.mark.parametrize("core", [True, False], ids=["cuda", "torch"])
+@sorting_picks()
 def test_a_cuda_graph_replays_with_new_picks_and_no_call_waits(target, core, monkeypatch):
     monkeypatch.setattr("magi.core.serves", lambda device: core)
-    monkeypatch.setattr(tuning, "SORT_FROM", 0)
-    monkeypatch.setattr(launches, "_sms", lambda device: 2)  # So few that Hopper's backward sorts its work tiles.
     mask, tensors = Mask.causal(1000), target.draw((1000, 1000))
     indices, *later = (features.draw_picks(mask.shape, 64, 4, 5, seed=seed)["indices"].cuda() for seed in range(3))
 

@@ -17,7 +17,7 @@ from magi.kernels.schedule.varlen import VarlenStages
 from tests import features, oracle, strategies
 from tests.emulator import Gpu
 from tests.kernels.test_backends import run_stages
-from tests.kernels.test_picked import options_of, scattered
+from tests.kernels.test_picked import options_of, scattered, sorting_picks
 from tests.targets import HOPPER
 from tests.test_independence import check_isolation
 
@@ -90,9 +90,8 @@ def test_stages_leave_partial_results(place, heads):
         oracle.check(results, q, k, v, visible, dout, dlse)
 
 
-def test_picks_in_the_stages_of_a_plan(place, monkeypatch):
-    monkeypatch.setattr(tuning, "SORT_FROM", 0)
-    monkeypatch.setattr(launches, "_sms", lambda device: 2)  # So few that each stage is sorted.
+@sorting_picks()
+def test_picks_in_the_stages_of_a_plan(place):
     mask = Mask.causal(400 * place.growth)
     stages, rows, columns = scattered(mask, np.random.default_rng(0), 2)
     keywords = features.draw_picks(mask.shape, 64, 3, 4 * place.growth)
