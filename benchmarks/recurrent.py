@@ -32,12 +32,12 @@ class Links:
     """Takes the place of the all-to-all, and adds up how long that would take."""
 
     def __init__(self, device: str) -> None:
-        self.seconds, self.bytes = 0.0, 0
+        self.seconds, self.bytes, self._cluster = 0.0, 0, magi.Cluster()
         # Small numbers, so that products of many states stay finite.
         self._noise = 0.05 * torch.randn(2**25, device=device)
 
     def all_to_all(self, source: Tensor, target: Tensor, *counts: list[int]) -> Any:
-        cluster, rank, row = magi.Cluster(), dist.get_rank(), source[:1].nbytes or target[:1].nbytes
+        cluster, rank, row = self._cluster, dist.get_rank(), source[:1].nbytes or target[:1].nbytes
         near = [other // NODE_SIZE == rank // NODE_SIZE for other in range(dist.get_world_size())]
         times = []
         for side in counts:

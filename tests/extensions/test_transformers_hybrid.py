@@ -65,10 +65,11 @@ def test_a_rank_may_hold_only_whole_documents(family, lengths, linked):
 def _step_that_saves(group, device, family, operator):
     """The tables of the runs are made in the first pass alone, which for "mm" is one in inference mode."""
     model = hybrid.model(family)
-    contexts = functools.partial(create_selective_checkpoint_contexts, [getattr(torch.ops.aten, operator).default])
+    saved = [functools.reduce(getattr, operator.split("."), torch.ops.aten)]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     inputs = adapter.prepare(tiny.packed(tiny.documents(*LENGTHS)), model, group)
-    if operator == "mm":
+    if operator == "mm.default":
         with torch.inference_mode():
             model(**inputs)
     loss = model(**inputs).loss
@@ -76,7 +77,7 @@ def _step_that_saves(group, device, family, operator):
     return loss.item(), tiny.gradients(model), None
 
 
-@pytest.mark.parametrize("operator", ["mm", "cumsum", "cat"])
+@pytest.mark.parametrize("operator", ["mm.default", "cumsum.default", "cat.default", "bmm.out"])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
 def test_selective_checkpointing_is_exact(family, operator):
     _check(family, LENGTHS, ranks.run(2, _step_that_saves, family, operator))
@@ -164,6 +165,7 @@ ON_LIBRARIES = {
     ),
     "kimi_linear": ("fla", {"linear_head_dim": 64, "mlp_layer_types": ["dense"] * 3}),
     "bamba": ("mamba_ssm", {"mamba_n_heads": 2, "mamba_chunk_size": 64}),
+    "lfm2": ("causal_conv1d", {}),
 }
 
 
@@ -187,7 +189,7 @@ def _on_a_library(group, device, family):
         torch.distributed.all_reduce(x, torch.distributed.ReduceOp.AVG, group)
 
     # With its tables in place, a recurrent layer never waits for the GPU.
-    layer = next(x for x in model.model.layers[0].children() if hasattr(x, "conv1d"))
+    layer = next(x for x in model.model.layers[0].children() if hasattr(x, "conv1d") or hasattr(x, "conv"))
     x = torch.randn(*inputs["input_ids"].shape, model.config.hidden_size, dtype=torch.bfloat16, device=device)
     torch.cuda.set_sync_debug_mode("error")
     try:

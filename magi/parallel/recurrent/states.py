@@ -18,9 +18,6 @@ from magi.parallel.recurrent.by_heads import HeadTrade
 from magi.parallel.recurrent.runs import RunForest
 from magi.tensors import DeviceCopies, accumulator_type
 
-# For each round n, two rows: the runs that have an ancestor 2^n levels up, and those ancestors.
-Rounds = list[Tensor]
-
 
 class StatePass:
     """One rank's side of the exchange, for states of `heads` heads. It is made without traffic."""
@@ -28,7 +25,9 @@ class StatePass:
     def __init__(self, forest: RunForest, heads: int, group: ProcessGroup | None) -> None:
         self._trade = HeadTrade(forest.owners[forest.linked], heads, group)
         numbers = np.append(forest.linked.cumsum() - 1, -1)  # Among the linked runs. The last is for parent -1.
-        self._rounds = [DeviceCopies(pairs) for pairs in _rounds(numbers[forest.parents[forest.linked]])]
+        parents = numbers[forest.parents[forest.linked]]
+        self._roots = DeviceCopies((parents < 0).reshape(-1, 1, 1, 1))
+        self._rounds = [DeviceCopies(ancestors) for ancestors in _rounds(parents)]
 
     def __call__(self, states: Tensor, transitions: Tensor) -> Tensor:
         """`states` is [runs, heads, k, v], and `transitions` [runs, heads, k, k], or [..., k, 1] if diagonal."""
@@ -37,15 +36,16 @@ class StatePass:
             return states.to(dtype)
         with torch.autocast(states.device.type, enabled=False):
             maps = self._trade.to_heads(torch.cat([states.to(dtype), transitions.to(dtype)], -1))
-            rounds = [pairs.on(maps.device) for pairs in self._rounds]
+            tables = self._roots.on(maps.device), [ancestors.on(maps.device) for ancestors in self._rounds]
             states, transitions = maps.split([states.shape[-1], transitions.shape[-1]], -1)
-            return self._trade.to_rows(_Starts.apply(states, transitions, rounds))  # type: ignore[no-untyped-call]
+            return self._trade.to_rows(_Starts.apply(states, transitions, *tables))  # type: ignore[no-untyped-call]
 
 
 def _rounds(ancestors: Integers) -> list[Integers]:
+    """For each round n, every run's ancestor 2^n levels up; or the run itself, if it has none."""
     rounds = []
-    while len(runs := np.flatnonzero(ancestors >= 0)):
-        rounds.append(np.stack([runs, ancestors[runs]]))
+    while (ancestors >= 0).any():
+        rounds.append(np.where(ancestors < 0, np.arange(len(ancestors)), ancestors))
         ancestors = np.where(ancestors < 0, -1, ancestors[ancestors])
     return rounds
 
@@ -54,42 +54,42 @@ class _Starts(torch.autograd.Function):
     """Backward solves the transposed recurrence, so it saves nothing of the rounds."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, transitions: Tensor, rounds: Rounds) -> Tensor:
-        runs, parents = rounds[0]
+    def forward(ctx: Any, states: Tensor, transitions: Tensor, roots: Tensor, rounds: list[Tensor]) -> Tensor:
+        transitions = transitions.masked_fill(roots, 0)
         finals = _solve(states, transitions, rounds, transposed=False)
-        starts = torch.zeros_like(finals).index_copy(0, runs, finals[parents])
-        ctx.rounds = rounds
+        starts = finals.index_select(0, rounds[0]).masked_fill(roots, 0)
+        ctx.roots, ctx.rounds = roots, rounds
         ctx.save_for_backward(transitions, starts)
         return starts
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dstarts: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, dstarts: Tensor) -> tuple[Tensor, Tensor, None, None]:
         """dfinal[r] is the sum over r's children c of dstart[c] + transition[c]^T @ dfinal[c]."""
-        (transitions, starts), (runs, parents) = ctx.saved_tensors, ctx.rounds[0]
+        transitions, starts = ctx.saved_tensors
         with torch.autocast(starts.device.type, enabled=False):
-            from_children = torch.zeros_like(dstarts).index_add(0, parents, dstarts[runs])
+            from_children = torch.zeros_like(starts).index_add_(0, ctx.rounds[0], dstarts.masked_fill(ctx.roots, 0))
             dfinals = _solve(from_children, transitions, ctx.rounds, transposed=True)
             if _is_diagonal(transitions):
-                return dfinals, (dfinals * starts).sum(-1, keepdim=True), None
-            return dfinals, dfinals @ starts.mT, None
+                return dfinals, (dfinals * starts).sum(-1, keepdim=True), None, None
+            return dfinals, dfinals @ starts.mT, None, None
 
 
-def _solve(sums: Tensor, transitions: Tensor, rounds: Rounds, *, transposed: bool) -> Tensor:
+def _solve(sums: Tensor, transitions: Tensor, rounds: list[Tensor], *, transposed: bool) -> Tensor:
     """(I - N)^-1 = (I + N)(I + N^2)(I + N^4)..., where N takes each run's value through its child's transition.
 
-    In round n, `transitions[r]` is the product of those of r and of its next 2^n - 1 ancestors.
+    In round n, `transitions[r]` is the product of those of r and of its next 2^n - 1 ancestors. A root's must be 0. The
+    product is then 0 for a run with no further ancestor, so all runs can take every round, which saves launches.
     """
     diagonal = _is_diagonal(transitions)
     times = torch.mul if diagonal else torch.matmul
-    for number, (runs, ancestors) in enumerate(rounds, 1):
-        own = transitions[runs]
+    for number, ancestors in enumerate(rounds, 1):
         if transposed:
-            sums = sums.index_add(0, ancestors, times(own if diagonal else own.mT, sums[runs]))
+            sums = sums.index_add(0, ancestors, times(transitions if diagonal else transitions.mT, sums))
         else:
-            sums = sums.index_add(0, runs, times(own, sums[ancestors]))
+            sums = sums + times(transitions, sums.index_select(0, ancestors))
         if number < len(rounds):
-            transitions = transitions.index_copy(0, runs, times(own, transitions[ancestors]))
+            transitions = times(transitions, transitions.index_select(0, ancestors))
     return sums
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import magi
+from magi_extensions.transformers._hybrid.by_head import by_head
 from magi_extensions.transformers._hybrid.interception import Kernel
 from magi_extensions.transformers._hybrid.libraries import packed_kernel
 from magi_extensions.transformers._hybrid.rows import RunRows, SomeRuns, depending_on
@@ -33,23 +34,24 @@ def delta_rule(
         if packed is None:
             outs, finals = zip(*(call(kernel, run, state) for run in runs.each(*tensors)), strict=True)
             return list(outs), list(finals)
-        states = None if state is None else state.repeat(len(runs), 1, 1, 1)
+        states = None if state is None else state.expand(len(runs), -1, -1, -1).contiguous()
         out, final = call(packed, tensors, states, cu_seqlens=runs.edges, cu_seqlens_cpu=runs.host_edges)
         return [out] if state is None else list(out.split(runs.lengths, 1)), [final]
 
     outs = scan(rows.whole, rows.whole.take(*inputs))[0] if rows.whole else []
-    identity = functional.pad(torch.eye(key_dim, dtype=torch.float32, device=v.device), (value_dim, 0))
-    maps = identity.expand(0, heads, -1, -1)
+    identity = torch.eye(value_dim + key_dim, dtype=torch.float32, device=v.device)
+    first_state = identity[value_dim:].expand(1, heads, -1, -1)
+    maps = first_state[:0]
     wide_outs: list[Tensor] = []
     if rows.linked:
         wide = rows.linked.take(*inputs)
         wide[2] = functional.pad(wide[2], (0, key_dim))
-        wide_outs, finals = scan(rows.linked, wide, identity.expand(1, heads, -1, -1))
+        wide_outs, finals = scan(rows.linked, wide, first_state)
         maps = torch.cat(finals)
     starts = plan.pass_state(*depending_on(maps, *inputs).split([value_dim, key_dim], -1))
 
     # As one product, [out, M] @ [I; S] has a backward that adds no slices' gradients up.
-    keep = torch.eye(value_dim, dtype=v.dtype, device=v.device).expand(len(starts), heads, -1, -1)
-    for out, weights in zip(wide_outs, torch.cat([keep, starts.to(v.dtype)], 2), strict=True):
-        outs.append(torch.einsum("bthw,hwv->bthv", out, weights.to(out.dtype)))
+    keep = identity[:value_dim, :value_dim].expand(len(starts), heads, -1, -1)
+    for out, weights in zip(wide_outs, torch.cat([keep, starts], 2).to(v.dtype), strict=True):
+        outs.append(by_head(out, weights.to(out.dtype)))
     return depending_on(rows.joined(outs), starts)

@@ -26,7 +26,7 @@ class FirstRows(NamedTuple):
     padded: Tensor
     """[runs, count]: each run's first rows. A shorter run repeats its last."""
     real: Tensor
-    """The places in the flattened `padded` that are no repeats,"""
+    """The places of those that are no repeats, if each run's follow `count` rows of halo,"""
     rows: Tensor
     """and the rows that they hold."""
 
@@ -97,8 +97,9 @@ class _Depends(torch.autograd.Function):
 @_for_all_passes()
 def _first_rows(edges: Tensor, device: torch.device, count: int) -> FirstRows:
     rows, stops = edges[:-1, None] + torch.arange(count, device="cpu"), edges[1:, None]
-    real = (rows < stops).flatten().nonzero()[:, 0]
-    return FirstRows(*(_uploaded(x, device) for x in (rows.minimum(stops - 1), real, rows.flatten()[real])))
+    real = rows < stops
+    places = functional.pad(real, (count, 0)).flatten().nonzero()[:, 0]
+    return FirstRows(*(_uploaded(x, device) for x in (rows.minimum(stops - 1), places, rows[real])))
 
 
 def _uploaded(x: Tensor, device: torch.device) -> Tensor:

@@ -22,10 +22,12 @@ class RunMixer(Mixer):
     def convolution(self, kernel: Kernel, x: Tensor, *args: Any, **options: Any) -> Tensor:
         """Convolves all rows as one sequence, and then each run's first rows again, behind their halo."""
         reach = ((args[0] if args else options["weight"]).shape[-1] - 1) * options.get("dilation", 1)
-        tokens, first = x[0].T, self._rows(x.device).first_rows(reach)
-        starts = torch.cat([self._plan.halo(tokens, reach), tokens[first.padded]], 1)
-        redone = kernel(starts.mT, *args, **options)[..., reach:].mT.flatten(0, 1)[first.real]
-        out: Tensor = kernel(x, *args, **options)[0].T.index_copy(0, first.rows, redone)
+        # Not `x[0]`, whose backward would copy the whole gradient into the other layout.
+        tokens, first = x.squeeze(0).T, self._rows(x.device).first_rows(reach)
+        own = tokens.index_select(0, first.padded.flatten()).view(*first.padded.shape, tokens.shape[1])
+        starts = torch.cat([self._plan.halo(tokens, reach), own], 1)
+        redone = kernel(starts.mT, *args, **options).mT.flatten(0, 1).index_select(0, first.real)
+        out: Tensor = kernel(x, *args, **options).squeeze(0).T.index_copy(0, first.rows, redone)
         return out.T[None]
 
     def gated_delta_rule(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, None]:
