@@ -164,7 +164,7 @@ ON_LIBRARIES = {
         },
     ),
     "kimi_linear": ("fla", {"linear_head_dim": 64, "mlp_layer_types": ["dense"] * 3}),
-    "bamba": ("mamba_ssm", {"mamba_n_heads": 2, "mamba_chunk_size": 64}),
+    "bamba": ("mamba_ssm", {"mamba_n_heads": 8, "mamba_expand": 8, "mamba_chunk_size": 64}),
     "lfm2": ("causal_conv1d", {}),
 }
 

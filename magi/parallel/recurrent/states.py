@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 from magi.mask.slices import Integers
 from magi.parallel.recurrent.by_heads import HeadTrade
 from magi.parallel.recurrent.runs import RunForest
-from magi.tensors import DeviceCopies, accumulator_type
+from magi.tensors import DeviceCopies, accumulator_type, untraced
 
 
 class StatePass:
@@ -34,11 +34,9 @@ class StatePass:
         dtype = accumulator_type(torch.promote_types(states.dtype, transitions.dtype))
         if not self._rounds:  # No rank has a linked run.
             return states.to(dtype)
-        with torch.autocast(states.device.type, enabled=False):
-            maps = self._trade.to_heads(torch.cat([states.to(dtype), transitions.to(dtype)], -1))
-            tables = self._roots.on(maps.device), [ancestors.on(maps.device) for ancestors in self._rounds]
-            states, transitions = maps.split([states.shape[-1], transitions.shape[-1]], -1)
-            return self._trade.to_rows(_Starts.apply(states, transitions, *tables))  # type: ignore[no-untyped-call]
+        tables = self._roots.on(states.device), [ancestors.on(states.device) for ancestors in self._rounds]
+        starts: Tensor = _Starts.apply(states.to(dtype), transitions.to(dtype), self._trade, *tables)  # type: ignore[no-untyped-call]
+        return starts
 
 
 def _rounds(ancestors: Integers) -> list[Integers]:
@@ -51,28 +49,34 @@ def _rounds(ancestors: Integers) -> list[Integers]:
 
 
 class _Starts(torch.autograd.Function):
-    """Backward solves the transposed recurrence, so it saves nothing of the rounds."""
+    """Backward makes the same trades around the transposed recurrence, so it saves nothing of the rounds."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, transitions: Tensor, roots: Tensor, rounds: list[Tensor]) -> Tensor:
-        transitions = transitions.masked_fill(roots, 0)
-        finals = _solve(states, transitions, rounds, transposed=False)
+    def forward(
+        ctx: Any, states: Tensor, transitions: Tensor, trade: HeadTrade, roots: Tensor, rounds: list[Tensor]
+    ) -> Tensor:
+        ctx.tables, ctx.widths = (trade, roots, rounds), [states.shape[-1], transitions.shape[-1]]
+        with torch.autocast(states.device.type, enabled=False):
+            states, transitions = trade.to_heads(torch.cat([states, transitions], -1)).split(ctx.widths, -1)
+            transitions = transitions.masked_fill(roots, 0)
+            finals = _solve(states, transitions, rounds, transposed=False)
         starts = finals.index_select(0, rounds[0]).masked_fill(roots, 0)
-        ctx.roots, ctx.rounds = roots, rounds
         ctx.save_for_backward(transitions, starts)
-        return starts
+        return trade.to_rows(starts)
 
     @staticmethod
+    @untraced
     @once_differentiable
-    def backward(ctx: Any, dstarts: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, dstarts: Tensor) -> tuple[Tensor | None, ...]:
         """dfinal[r] is the sum over r's children c of dstart[c] + transition[c]^T @ dfinal[c]."""
-        transitions, starts = ctx.saved_tensors
+        (transitions, starts), (trade, roots, rounds) = ctx.saved_tensors, ctx.tables
+        dstarts = trade.to_heads(dstarts).masked_fill_(roots, 0)
         with torch.autocast(starts.device.type, enabled=False):
-            from_children = torch.zeros_like(starts).index_add_(0, ctx.rounds[0], dstarts.masked_fill(ctx.roots, 0))
-            dfinals = _solve(from_children, transitions, ctx.rounds, transposed=True)
-            if _is_diagonal(transitions):
-                return dfinals, (dfinals * starts).sum(-1, keepdim=True), None, None
-            return dfinals, dfinals @ starts.mT, None, None
+            from_children = torch.zeros_like(starts).index_add_(0, rounds[0], dstarts)
+            dfinals = _solve(from_children, transitions, rounds, transposed=True)
+            dtransitions = (dfinals * starts).sum(-1, True) if _is_diagonal(transitions) else dfinals @ starts.mT
+            dmaps = torch.cat([dfinals, dtransitions], -1)
+        return *trade.to_rows(dmaps).split(ctx.widths, -1), None, None, None
 
 
 def _solve(sums: Tensor, transitions: Tensor, rounds: list[Tensor], *, transposed: bool) -> Tensor:

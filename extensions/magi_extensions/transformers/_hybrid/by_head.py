@@ -21,7 +21,9 @@ class _ByHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrices: Tensor) -> Tensor:
         ctx.save_for_backward(x, matrices)
-        return _product(x, matrices)
+        # Selective checkpointing skips the operators that it has saved, and so would leave the result unwritten.
+        with _disable_current_modes():
+            return _product(x, matrices)
 
     @staticmethod
     @once_differentiable
@@ -31,8 +33,6 @@ class _ByHead(torch.autograd.Function):
 
 
 def _product(x: Tensor, matrices: Tensor) -> Tensor:
-    # Selective checkpointing skips the operators that it has saved, and so would leave `out` unwritten.
-    with _disable_current_modes():
-        out = x.new_empty(*x.shape[:3], matrices.shape[2])
-        torch.bmm(x[0].transpose(0, 1), matrices, out=out[0].transpose(0, 1))
+    out = x.new_empty(*x.shape[:3], matrices.shape[2])
+    torch.bmm(x[0].transpose(0, 1), matrices, out=out[0].transpose(0, 1))
     return out
