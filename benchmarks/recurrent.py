@@ -96,7 +96,8 @@ def main() -> None:
         parser.error("--tokens, --ranks and --rounds must be at least 1")
     if not torch.cuda.is_available() or importlib.util.find_spec("fla") is None:
         parser.error("this benchmark needs a GPU and flash-linear-attention: pip install 'fla-core>=0.6.1'")
-    print(torch.cuda.get_device_name())
+    convolution = "causal_conv1d" if importlib.util.find_spec("causal_conv1d") else "torch's convolution"
+    print(f"{torch.cuda.get_device_name()}, with {convolution}")
     played = list(range(0, args.ranks, -(-args.ranks // 8)))
     compare(Qwen3_5MoeTextConfig(), args.tokens, args.ranks, played, args.rounds)  # Its defaults are the 35B model's.
 
