@@ -20,13 +20,13 @@ from torch import Tensor
 
 from magi.comm.native.fused_reduce import FusedReducer
 from magi.comm.reduce import TorchReducer
-from magi.comm.streams import InFlight, on_stream, stream_for
+from magi.comm.streams import InFlight, on_stream
 from magi.comm.traffic import Traffic
 from magi.comm.transport import Finish, Op, PendingReduce, Tensors
 from magi.mask.slices import Integers
 from magi.planner.settings import Settings
 from magi.planner.transfers import OPERATION_SHARE, ROUND_BYTES, SMALL_BYTES, Load, transfer_seconds
-from magi.tensors import DeviceCopies, dense, take
+from magi.tensors import DeviceCopies, dense, stream_for, take
 
 # The most 16-bit numbers in one copy: twice a message of the native transport.
 NOISE_ELEMENTS = ROUND_BYTES

@@ -13,11 +13,12 @@ import magi
 import planner
 from magi.bench.baselines import Method
 from magi.bench.race import Problem, RankRunner
-from magi.comm.streams import on_stream, side_stream, stream_for
+from magi.comm.streams import on_stream, side_stream
 from magi.comm.traffic import Traffic
 from magi.mask.slices import Integers
 from magi.parallel.executor import Executor
 from magi.parallel.rank_setup import RankSetup
+from magi.tensors import stream_for
 from simulated_links import SimulatedTransport
 
 # A row that a rank sends is packed twice, and its fp32 gradient added.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -28,6 +29,25 @@ _captured: set[object] = set()
 def current_stream(device: torch.device) -> torch.cuda.Stream:
     """torch finds it several times faster by an index than by a device."""
     return torch.cuda.current_stream(device.index)
+
+
+@cache
+def stream_for(purpose: str, device: torch.device, *, priority: int = 0) -> torch.cuda.Stream:
+    """The one stream that the process keeps for this purpose."""
+    return torch.cuda.Stream(device, priority=priority)
+
+
+@contextmanager
+def switched_to(stream: torch.cuda.Stream) -> Iterator[None]:
+    """As `torch.cuda.stream`, which spends most of its time on asking what kind of device the machine has."""
+    device = stream.device
+    with torch.cuda.device(device.index):  # `set_stream` would leave the stream's device current.
+        before = current_stream(device)
+        torch.cuda.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.cuda.set_stream(before)
 
 
 def current_place(device: torch.device) -> Place:

@@ -1,7 +1,6 @@
 """Runs work on other CUDA streams than the caller's. A stream of None stands for the CPU, which is synchronous."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 
@@ -9,22 +8,9 @@ import torch
 from torch import Tensor
 
 from magi.comm.transport import Tensors
-from magi.tensors import capturing, current_stream
+from magi.tensors import capturing, current_stream, stream_for, switched_to
 
 _observing = ContextVar("observing", default=False)
-
-
-@contextlib.contextmanager
-def switched_to(stream: torch.cuda.Stream) -> Iterator[None]:
-    """As `torch.cuda.stream`, which spends most of its time on asking what kind of device the machine has."""
-    device = stream.device
-    with torch.cuda.device(device.index):  # `set_stream` would leave the stream's device current.
-        before = current_stream(device)
-        torch.cuda.set_stream(stream)
-        try:
-            yield
-        finally:
-            torch.cuda.set_stream(before)
 
 
 @contextlib.contextmanager
@@ -45,12 +31,6 @@ def on_side_stream(x: Tensor) -> contextlib.AbstractContextManager[torch.cuda.St
 
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     return stream_for("waits", device, priority=-1)
-
-
-@functools.cache
-def stream_for(purpose: str, device: torch.device, *, priority: int = 0) -> torch.cuda.Stream:
-    """The one stream that the process keeps for this purpose."""
-    return torch.cuda.Stream(device, priority=priority)
 
 
 @contextlib.contextmanager

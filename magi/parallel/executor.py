@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
-from magi.comm.streams import stream_for, switched_to
 from magi.comm.transport import Tensors
 from magi.comm.two_level import Wait
 from magi.kernels import latent
@@ -38,7 +37,7 @@ from magi.planner.layout import Layout
 from magi.planner.routes import StageRoute
 from magi.planner.stages import local_masks, split_by_keys
 from magi.planner.steps import Action, Step, Stream, Task, backward_steps, forward_steps
-from magi.tensors import current_stream
+from magi.tensors import current_stream, stream_for, switched_to
 
 _Returning = BackwardPipeline | QueryForward | QueryBackward
 _Pipeline = ForwardPipeline | _Returning

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from magi.comm.streams import observing_only, on_stream, side_stream, switched_to
+from magi.comm.streams import observing_only, on_stream, side_stream
 from magi.comm.two_level import Wait
 from magi.kernels.interface import SmMargin
-from magi.tensors import current_stream
+from magi.tensors import current_stream, switched_to
 
 
 def beside(x: Tensor, sms: int, transfers: Sequence[Wait], *, ends_first: bool) -> SmMargin:

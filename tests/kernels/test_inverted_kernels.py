@@ -153,7 +153,7 @@ def too_little_scratch(device):
     """It holds a token's visits of the first stage, but not those of the second."""
     masks, largest = [Mask.full(4, 64), Mask.full(4, 256)], torch.full((2,), -torch.inf, device=device)
     (q, k, v, dout, dlse), indices = inputs(device, (4, 320), (2, 1), (64, 64)), torch.arange(5, device=device).int()
-    with mock.patch.object(tuning, "INVERTED_BYTES", 2**9):
+    with mock.patch.object(tuning, "INVERTED_BYTES", 2**10):
         options = {"indices": indices.repeat(4, 1, 1), "block": [1, 64], "max_logits": largest}
         results = attend(q, k, v, dout, dlse, HostStages(masks), **options)
     oracle.check(results | {"max_logits": largest}, q, k, v, np.ones((4, 320), bool), dout, dlse)
@@ -313,6 +313,21 @@ def test_at_a_model_s_width_and_with_the_same_bits(target, heads, groups, dim, b
     keywords["indices"][..., 0] = 0
     with walk(inverted=True), mock.patch.object(tuning, "INVERTED_BYTES", 2**25):
         results = features.repeat(3, lambda: target.run(mask, *tensors, **keywords))
+    oracle.check(results, *tensors[:3], oracle.picked(mask.to_dense(), heads[0], **keywords), *tensors[3:])
+
+
+@each([ON_TRITON])
+def test_a_graph_replays_both_streams_with_new_picks(target):
+    """Forward has several batches of several chunks."""
+    mask, heads = Mask.causal(1024), (32, 2)
+    tensors, graph = target.draw(mask.shape, heads), torch.cuda.CUDAGraph()
+    keywords, later = (features.to("cuda", features.draw_picks(mask.shape, (1, 128), 2, 4, seed=x)) for x in (0, 1))
+    with walk(inverted=True), mock.patch.multiple(tuning, INVERTED_BYTES=2**23, LISTED_COLUMNS=2**11):
+        target.run(mask, *tensors, **keywords)
+        with torch.cuda.graph(graph):
+            results = target.run(mask, *tensors, **keywords)
+    keywords["indices"].copy_(later["indices"])
+    graph.replay()
     oracle.check(results, *tensors[:3], oracle.picked(mask.to_dense(), heads[0], **keywords), *tensors[3:])
 
 

@@ -21,7 +21,7 @@ from magi.parallel.rank_setup import RankSetup
 from magi.planner.layout import lay_out
 from magi.planner.settings import checked_settings
 from magi.planner.steps import KERNELS, TRANSFERS, Action, Outline, Stream, Task, backward_steps, forward_steps
-from magi.tensors import take
+from magi.tensors import stream_for, take
 from tests.parallel.cases import SLOW, in_head_chunks
 
 SLOW_LINKS = dataclasses.replace(SLOW, node_gbps=2e-3)
@@ -116,9 +116,9 @@ def recorder(monkeypatch):
     )
     pack = links.PackingHops.pack
     monkeypatch.setattr(links.PackingHops, "pack", lambda *arguments: recorder.record("pack") or pack(*arguments))
-    streams.stream_for.cache_clear()
+    stream_for.cache_clear()
     yield recorder
-    streams.stream_for.cache_clear()
+    stream_for.cache_clear()
 
 
 def named_executor(layout, recorder):

@@ -114,8 +114,10 @@ def collect_visits(
     tl.store(visits + own * VISIT_WORDS + word, tl.where(word == TAG, tag, words), own < count)
 
 
-def chunks(indices: Tensor, mask: MaskLookup, tiles: BlockTiles, k_heads: int, chunk_lists: int) -> Iterator[Chunk]:
-    """Of that many lists each, which are whole tokens', but for the last.
+def batches(
+    indices: Tensor, mask: MaskLookup, tiles: BlockTiles, k_heads: int, chunk_lists: int
+) -> Iterator[list[Chunk]]:
+    """The chunks that are inverted at once. Each has that many lists, which are whole tokens', but for the last.
 
     `indices` has no repeats. Nothing here waits for the GPU.
     """
@@ -138,5 +140,5 @@ def chunks(indices: Tensor, mask: MaskLookup, tiles: BlockTiles, k_heads: int, c
     for first in range(0, total, step):
         lists, origin = min(step, total - first), divmod(first // max(mask_heads // k_heads, 1), tokens)
         tables = invert(origin, lists)
-        for number, start in enumerate(range(0, lists, chunk_lists)):
-            yield Chunk(*tables, origin, number, start, min(chunk_lists, lists - start))
+        starts = enumerate(range(0, lists, chunk_lists))
+        yield [Chunk(*tables, origin, number, start, min(chunk_lists, lists - start)) for number, start in starts]

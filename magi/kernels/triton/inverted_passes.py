@@ -1,7 +1,8 @@
 """Chooses and launches the walk by key tile, for blocks that each token has picked: two or three kernels a chunk."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -23,6 +24,7 @@ from magi.kernels.triton.inverted_sums import add_shares, merge_visits, row_stat
 from magi.kernels.triton.launch import score_options, source, target
 from magi.kernels.triton.lookup import mask_lookup
 from magi.kernels.triton.steps import View
+from magi.tensors import current_stream, stream_for, switched_to
 
 # What a row of the scratch has beside its partial result: an lse, a max and a weight.
 _ROW_BYTES = 12
@@ -55,10 +57,10 @@ class _Pass:
         return picks.distinct(cast("Tensor", self.options.indices))
 
     def room(self, stage: int, k_heads: int) -> int:
-        """How many tokens of one key head fit the scratch."""
+        """How many tokens of one key head fit the scratch, of which forward has two halves."""
         rows = self.heads // k_heads * self.envelope.columns(stage, self.tiling, self.picks)
         row_bytes = self.part_dim * self.q.data.element_size() + _ROW_BYTES
-        return int(tuning.INVERTED_BYTES // (rows * row_bytes))
+        return int(tuning.INVERTED_BYTES // (rows * row_bytes * (1 if self.backward else 2)))
 
     def visits_a_token(self, k_heads: int) -> float:
         """The visits that one key tile gets from each token, if tokens pick among all blocks alike."""
@@ -81,7 +83,7 @@ class _Pass:
 
 
 class _Stage:
-    """A pass's tables and scratch for one stage, and its launches there."""
+    """A pass's tables for one stage, and its launches there."""
 
     def __init__(self, owner: _Pass, stage: int, k: Tensor, v: Tensor, most_tokens: int) -> None:
         self.owner, self.k_heads, q, tile = owner, k.shape[1], owner.q.data, owner.tile
@@ -96,16 +98,19 @@ class _Stage:
 
         self.head_lists, group = max(owner.mask_heads // self.k_heads, 1), owner.heads // self.k_heads
         self.own_heads, all_tokens = group // self.head_lists, owner.tokens * self.k_heads
-        chunks = -(-all_tokens // max(min(owner.room(stage, self.k_heads), most_tokens), 1))
-        self.chunk_tokens = -(-all_tokens // chunks)
-        self.parts = target(q.new_empty(self.chunk_tokens * group * self.tiles.columns, 1, owner.part_dim))
-        steps = -(-len(self.parts.data) // tile.inner)
-        warps = owner.gpu.sms * tuning.INVERTED_WARPS
-        self.programs = min(warps // tile.warps, -(-steps // tuning.FEWEST_STEPS))
+        self.chunks = -(-all_tokens // max(min(owner.room(stage, self.k_heads), most_tokens), 1))
+        self.chunk_tokens = -(-all_tokens // self.chunks)
+        self.part_rows = self.chunk_tokens * group * self.tiles.columns
+        steps = -(-self.part_rows // tile.inner)
+        self.programs = min(owner.gpu.sms * tuning.INVERTED_WARPS // tile.warps, -(-steps // tuning.FEWEST_STEPS))
 
-    def chunks(self) -> Iterator[Chunk]:
+    def new_parts(self) -> View:
+        """Scratch for one chunk's partial results."""
+        return target(self.owner.q.data.new_empty(self.part_rows, 1, self.owner.part_dim))
+
+    def batches(self) -> Iterator[list[Chunk]]:
         lists = self.chunk_tokens * self.head_lists
-        return inversion.chunks(self.owner.indices, self.mask, self.tiles, self.k_heads, lists)
+        return inversion.batches(self.owner.indices, self.mask, self.tiles, self.k_heads, lists)
 
     def by_key_tile(self, kernel: Any, chunk: Chunk, tensors: tuple[Any, ...], *constants: int) -> None:
         tile, tables = self.owner.tile, (self.scoring, self.mask, chunk.visits, chunk.bounds)
@@ -117,7 +122,7 @@ class _Stage:
         rows, in_fp32 = tuning.COMBINE_ROWS, int(len(self.owner.stages.k_lens) > 1)
         sizes = *chunk.origin, self.k_heads, self.owner.tokens, chunk.first_list, chunk.lists, self.tiles.columns
         launch = kernel[-(-chunk.lists * self.own_heads // rows),]
-        launch(self.parts, *tensors, chunk.counts, *sizes, in_fp32, self.own_heads, self.head_lists, rows)
+        launch(*tensors, chunk.counts, *sizes, in_fp32, self.own_heads, self.head_lists, rows)
 
 
 class InvertedForward(_Pass):
@@ -131,12 +136,34 @@ class InvertedForward(_Pass):
         tile_rows = self.visits_a_token(k_heads) * self.heads / max(self.mask_heads, k_heads)
         most_tokens = max(in_l2, int(tuning.INVERTED_TILE_ROWS / tile_rows))
         own = _Stage(self, stage, k, v, most_tokens)
-        lse, weights = (k.new_empty(len(own.parts.data), dtype=torch.float32) for _ in range(2))
-        logits = lse, None if self.options.max_logits is None else torch.empty_like(lse)
+
+        def attend(parts: View, lse: Tensor, weights: Tensor, largest: Tensor | None, chunk: Chunk) -> None:
+            own.by_key_tile(attend_inverted, chunk, (self.q, *own.keys, parts, lse, largest))
+            own.by_list(merge_visits, chunk, parts, lse, largest, weights, *results, own.scoring.gain)
+
+        numbers, workers = partial(k.new_empty, own.part_rows, dtype=torch.float32), []
+        for _ in range(min(own.chunks, 2)):
+            largest = None if self.options.max_logits is None else numbers()
+            workers.append(partial(attend, own.new_parts(), numbers(), numbers(), largest))
         with torch.cuda.device_of(k):
-            for chunk in own.chunks():
-                own.by_key_tile(attend_inverted, chunk, (self.q, *own.keys, own.parts, *logits))
-                own.by_list(merge_visits, chunk, *logits, weights, *results, own.scoring.gain)
+            for chunks in own.batches():
+                _in_turns(workers, chunks, k.device)
+
+
+def _in_turns(workers: Sequence[Callable[[Chunk], None]], chunks: Sequence[Chunk], device: torch.device) -> None:
+    """Gives every other chunk to the second worker, on a second stream, so that no SM idles as a kernel ends."""
+    if len(chunks) == 1 or device.type != "cuda":
+        for chunk in chunks:
+            workers[chunk.number % 2](chunk)
+        return
+    streams = current_stream(device), stream_for("inverted picks", device)
+    streams[1].wait_stream(streams[0])
+    try:
+        for chunk in chunks:
+            with switched_to(streams[chunk.number % 2]):
+                workers[chunk.number % 2](chunk)
+    finally:  # All tensors were allocated on the first stream, which may reuse their memory from here on.
+        streams[0].wait_stream(streams[1])
 
 
 class InvertedBackward(_Pass):
@@ -159,13 +186,13 @@ class InvertedBackward(_Pass):
         own = _Stage(self, stage, k, v, self.tokens * k.shape[1])
         keys, rows, sums = self.tile.outer, tuning.COMBINE_ROWS, (target(dk), target(dv))
         shares = [target(x.new_empty(own.programs * keys, 1, x.shape[2])) for x in (dk, dv)]
-        shared_tiles = k.new_empty(own.programs, dtype=torch.int32)
+        parts, shared_tiles = own.new_parts(), k.new_empty(own.programs, dtype=torch.int32)
         with torch.cuda.device_of(k):
-            tensors = self.q, self.dout, *own.keys, own.parts, *sums, *shares, shared_tiles, self.statistics
-            for chunk in own.chunks():
+            tensors = self.q, self.dout, *own.keys, parts, *sums, *shares, shared_tiles, self.statistics
+            for chunk in chain.from_iterable(own.batches()):
                 own.by_key_tile(inverted_gradients, chunk, tensors, self.tile.warps)
                 sizes = own.k_heads, own.tiles.total, keys, rows
                 add_shares[own.programs * keys // rows,](*shares, shared_tiles, *sums, own.mask.k_edges, *sizes)
-                own.by_list(sum_visits, chunk, *dq, own.scoring.scale)
+                own.by_list(sum_visits, chunk, parts, *dq, own.scoring.scale)
         clear_padding(dk, own.padding)
         clear_padding(dv, own.padding)

@@ -15,7 +15,7 @@ COMBINE_ROWS = 16
 FEWEST_ROWS = 16
 # With picks by token: the columns whose keys are listed at a time, and the scratch of a deterministic backward.
 LISTED_COLUMNS, ORDERED_BYTES = 2**22, 2**28
-# With inverted picks: the lists of a program that lists visits, and the scratch for a chunk's partial results.
+# With inverted picks: the lists of a program that lists visits, and the scratch for partial results.
 INVERTED_LISTS, INVERTED_BYTES = 128, 5 * 2**27
 # Forward's chunks are smaller, so that their queries stay in L2, unless a key tile would then get too few rows.
 INVERTED_QUERY_BYTES, INVERTED_TILE_ROWS = 24 << 20, 1024
