@@ -33,7 +33,8 @@ def _refusal(layer: Any) -> str | None:
     if not (is_plain or cls.__module__.startswith("peft.tuners.lora.")):
         return f"is a {cls.__module__}.{cls.__name__}"
     # The hooks of accelerate replace the method too, but keep the earlier one.
-    if getattr(getattr(layer, "_old_forward", layer.forward), "__func__", None) is not cls.forward:
+    replaced = vars(layer).get("_old_forward", vars(layer).get("forward"))
+    if replaced is not None and getattr(replaced, "__func__", None) is not cls.forward:
         return "has its forward replaced, as by X-LoRA or a quantiser"
     if is_plain:
         return None if layer.bias is None else "has a bias"
