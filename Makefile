@@ -5,6 +5,9 @@ PYTHON312 ?= python3.12
 ARCHITECTURES := 7.5;8.0;8.9;9.0;12.0
 # The Megatron-Core of `integrations`. The oldest one that magi serves is in constraints.txt, for `test`.
 MEGATRON ?= 0.21.0
+# Likewise its transformers, and the tests of that adapter which it repeats.
+TRANSFORMERS ?= 5.27.1
+TRANSFORMERS_TESTS := $(patsubst %,tests/extensions/test_transformers%,.py _hybrid.py _router.py _sparse*.py _trainer.py)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 INTEGRATIONS := build/integrations/bin
@@ -22,16 +25,16 @@ demo: build
 test: build
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# These libraries get an environment of their own, since they need another Python and other versions of three packages.
+# These libraries get an environment of their own, since they need another Python and other versions of four packages.
 # It has only magi's dependencies: magi itself comes from this folder, with the libraries that `build` has compiled.
 # uv compiles no bytecode, so Python must be allowed to, or every process would compile these libraries again.
 integrations: build $(INTEGRATIONS)/uv
-	grep -vE '^(datasets|megatron-core|triton)==' constraints.txt | $(INTEGRATIONS)/uv pip install \
+	grep -vE '^(datasets|megatron-core|transformers|triton)==' constraints.txt | $(INTEGRATIONS)/uv pip install \
 		--python $(INTEGRATIONS)/python --constraint - --requirement pyproject.toml $(EXTRAS:%=--extra %) \
-		megatron-core==$(MEGATRON) hypothesis markdown-it-py peft pytest pytest-xdist
+		megatron-core==$(MEGATRON) transformers==$(TRANSFORMERS) hypothesis markdown-it-py peft pytest pytest-xdist
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PYTHONPATH="$(CURDIR):$(CURDIR)/extensions" \
 		$(INTEGRATIONS)/python -m pytest --numprocesses 2 --dist loadfile \
-		--override-ini testpaths="tests/integrations tests/extensions/test_megatron*.py" $(ARGS)
+		--override-ini testpaths="tests/integrations tests/extensions/test_megatron*.py $(TRANSFORMERS_TESTS)" $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
