@@ -1,10 +1,13 @@
 """Tiny random sparse models, which pick only a few of a test document's keys."""
 
 import torch
+from packaging.version import Version
 
 from tests.extensions import hybrid_models as hybrid
 from tests.extensions import tiny_models as tiny
 
+# This release rewrote the sparse layers. They pick by counts of real tokens, where they had a mask of all pairs.
+IS_REWRITTEN = Version(tiny.transformers.__version__) >= Version("5.26")
 # With few heads, relu would make many scores tie at 0, and the models break ties in no fixed way.
 INDEXER = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 6}
 LATENT = {

@@ -1,6 +1,7 @@
 """Sparse models across ranks, against their own eager code on one document at a time."""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -17,6 +18,9 @@ TOLERANCE = 2e-4
 # Two documents are shorter than a block, one more is shorter than the picks, and one spans all ranks.
 LENGTHS = (3, 70, 1, 5, 16)
 WITH_BLOCKS = ["deepseek_v4", "minimax_m3_vl_text", "qwen4_exp_text"]
+HEADS_MAY_DIFFER = pytest.mark.skipif(
+    sparse.IS_REWRITTEN, reason="its eager code needs an indexer head for each key head"
+)
 
 
 @functools.cache
@@ -53,6 +57,17 @@ def test_loss_and_gradients_match_the_model_on_each_document(family, world_size,
 
 
 @pytest.mark.parametrize("family", sparse.FAMILIES)
+def test_checkpointing_repeats_every_layer(family):
+    model, calls = sparse.model(family), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = model(**adapter.prepare(tiny.packed(tiny.documents(9)), model)).loss
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda module, args: calls.append(module))
+    loss.backward()
+    assert calls == [layer.mlp for layer in reversed(model.model.layers)]
+
+
+@pytest.mark.parametrize("family", sparse.FAMILIES)
 def test_heads_may_be_split(family):
     _check(_expected(family, LENGTHS), ranks.run(2, _step, family, LENGTHS, None, None, {"head_parallel": 2}))
 
@@ -65,8 +80,12 @@ def test_a_batch_may_have_fewer_tokens_and_blocks_than_ranks(family):
 @pytest.mark.parametrize(
     ("family", "changes", "lengths"),
     [
-        ("minimax_m3_vl_text", {"num_attention_heads": 8, "index_n_heads": 4, "index_local_blocks": 2}, LENGTHS),
-        ("minimax_m3_vl_text", {"index_n_heads": 1, "index_local_blocks": 0, "index_head_dim": 8}, LENGTHS),
+        pytest.param(
+            "minimax_m3_vl_text", {"num_attention_heads": 8, "index_n_heads": 4}, LENGTHS, marks=HEADS_MAY_DIFFER
+        ),
+        pytest.param("minimax_m3_vl_text", {"index_n_heads": 1}, LENGTHS, marks=HEADS_MAY_DIFFER),
+        ("minimax_m3_vl_text", {"num_attention_heads": 8, "index_local_blocks": 2}, LENGTHS),
+        ("minimax_m3_vl_text", {"index_local_blocks": 0, "index_head_dim": 8}, LENGTHS),
         ("deepseek_v4", {}, (6, 530)),  # More pooled keys than a tile has.
     ],
 )
@@ -151,12 +170,16 @@ def test_generation_is_that_of_eager_attention(family):
     assert_close(*map(torch.stack, logits))
 
 
-def test_a_compiled_model_matches():
-    model = sparse.model("deepseek_v4")
+@pytest.mark.parametrize("family", sparse.FAMILIES)
+def test_a_compiled_model_matches(family, request):
+    if family != "deepseek_v4" and not request.config.getoption("long"):
+        pytest.skip("needs --long")
+    model = sparse.model(family)
     inputs = adapter.prepare(tiny.packed(tiny.documents(*LENGTHS)), model)
     loss = torch.compile(model, backend="eager")(**inputs).loss
     loss.backward()
-    _check(_expected("deepseek_v4", LENGTHS), [_results(model, loss)])
+    _check(_expected(family, LENGTHS), [_results(model, loss)])
+    torch.compiler.reset()
 
 
 def test_without_a_trial_the_plans_are_made_in_the_layers():
@@ -195,11 +218,28 @@ def test_what_a_sparse_layer_cannot_honour_is_refused(keywords, message):
 
 
 @pytest.mark.parametrize("family", sparse.FAMILIES)
+@torch.no_grad()
+def test_prepared_inputs_without_their_share_are_refused(family):
+    model = sparse.model(family, **{"layer_types": ["minimax_m3_sparse"] * 3} if family == "minimax_m3_vl_text" else {})
+    with pytest.raises(ValueError, match="got no plan, but inputs from `prepare`"):
+        model(**adapter.prepare(tiny.packed(tiny.documents(9)), model) | {"magi_share": None})
+
+
+def test_a_bidirectional_model_is_followed_or_refused():
+    step = functools.partial(_step, None, None, "deepseek_v32", LENGTHS, changes={"is_causal": False})
+    if sparse.IS_REWRITTEN:  # Its own code stays causal.
+        with pytest.raises(ValueError, match="picks only earlier tokens"):
+            step()
+    else:
+        _check(_expected("deepseek_v32", LENGTHS, is_causal=False), [step()])
+
+
+@pytest.mark.parametrize("family", sparse.FAMILIES)
 def test_another_release_of_transformers_is_refused(family, monkeypatch):
     eager = sparse.model(family, "eager")
     monkeypatch.setattr("magi_extensions.transformers._sparse.interception.transformers.__version__", "5.17.1")
     for select in (lambda: sparse.model(family), lambda: eager.set_attn_implementation("magi")):
-        with pytest.raises(ValueError, match=r"5\.17\.1 may differ; install transformers==5\.17\.0"):
+        with pytest.raises(ValueError, match=r"5\.17\.1 may differ; install transformers==5\.27\.1"):
             select()
     tiny.model("llama")  # Other models run their own code.
 
@@ -208,7 +248,7 @@ def test_code_that_magi_would_bypass_is_refused():
     model, batch = sparse.model("deepseek_v4"), tiny.packed(tiny.documents(3))
     inputs, layer = adapter.prepare(batch, model), model.model.layers[0].self_attn
     layer.forward = functools.partial(type(layer).forward.__wrapped__, layer)
-    with pytest.raises(ValueError, match="pooled this rank's tokens alone"):
+    with pytest.raises(ValueError, match="mask of its own" if sparse.IS_REWRITTEN else "pooled this rank's tokens"):
         model(**inputs)
 
 
@@ -220,7 +260,7 @@ def test_code_that_magi_would_bypass_is_refused():
         ("deepseek_v32", "", "expand_kv"),
         ("deepseek_v4", "compressor", "forward"),
         ("deepseek_v4", "compressor.indexer.scorer", "forward"),
-        ("minimax_m3_vl_text", "indexer", "build_block_mask"),
+        ("minimax_m3_vl_text", "indexer", "forward" if sparse.IS_REWRITTEN else "build_block_mask"),
     ],
 )
 def test_a_change_to_a_method_that_magi_never_calls_is_refused(family, path, method, how, monkeypatch):
@@ -231,6 +271,16 @@ def test_a_change_to_a_method_that_magi_never_calls_is_refused(family, path, met
     else:
         monkeypatch.setattr(part if how == "patch the module" else type(part), method, lambda *args: None)
     with pytest.raises(ValueError, match=f"has a {method} of its own"):
+        adapter.prepare(tiny.packed(tiny.documents(3)), model)
+
+
+@pytest.mark.skipif(not sparse.IS_REWRITTEN, reason="the indexers have no such function")
+@pytest.mark.parametrize("family", sparse.FAMILIES)
+def test_a_change_to_a_function_that_magi_never_calls_is_refused(family, monkeypatch):
+    model = sparse.model(family)
+    code = sys.modules[type(model).__module__]
+    monkeypatch.setattr(code, "select_topk_indices", functools.partial(code.select_topk_indices, deterministic=True))
+    with pytest.raises(ValueError, match="select_topk_indices is patched"):
         adapter.prepare(tiny.packed(tiny.documents(3)), model)
 
 

@@ -43,7 +43,7 @@ def _lists(family, seen, probs):
         probs = functional.normalize(probs[..., tokens:], p=1, dim=-1)
     elif family in ("minimax_m3_vl_text", "qwen4_exp_text"):
         probs = functional.pad(probs, (0, -tokens % 4)).unflatten(2, (-1, 4)).sum(3)
-    if family == "qwen4_exp_text":  # It selects for each query that has a complete block.
+    if family == "qwen4_exp_text" and not sparse.IS_REWRITTEN:  # It selects for each query that has a complete block.
         return [(*selection, row) for selection, row in zip(seen, probs.sum(0)[3:], strict=True)]
     ((scores, picks),) = seen
     if family == "minimax_m3_vl_text":

@@ -19,6 +19,7 @@ _LAYER_TYPES = {
     **dict.fromkeys(["linear_attention", "hybrid", "hybrid_sliding", "conv"]),  # The trial tells which are served.
     **dict.fromkeys(["compressed_sparse_attention", "heavily_compressed_attention"], _SPARSE),
     **dict.fromkeys(["deepseek_sparse_attention", "minimax_m3_sparse", "qwen_sparse_attention"], _SPARSE),
+    "indexed_attention": _SPARSE,  # In later releases of transformers, the one name of those three.
 }
 
 

@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from magi_extensions.transformers import _hybrid, _images, _models, _positions, _router
 from magi_extensions.transformers._masked_lm import MaskedLabels
 from magi_extensions.transformers._models import NO_INTERFACE, Layer, NoPlanError, Refusal, inner_model, refused
+from magi_extensions.transformers._sparse import ngrams
 from magi_extensions.transformers._weightless import Weightless
 
 _TOKENS = 19  # No count of heads or experts, so that a tensor's shape tells whether it has a row for each token.
@@ -79,6 +80,7 @@ def _intercept(model: Any) -> Findings:
     rotates_by_length = _positions.intercept_rotary(model)
     if not rotates_by_length and _positions.rotates_by_length(model.config.get_text_config()):
         raise Refusal("its RoPE follows the largest position on a rank, in no rotary module that magi knows")
+    ngrams.hook_decoder_layers(model)
     router_refusal = None if _router.intercept(model) else _router.UNUSUAL
     return Findings([], {}, True, None, _hybrid.intercept(model), False, router_refusal, rotates_by_length)
 

@@ -15,8 +15,15 @@ from magi_extensions.transformers._positions import rotates_by_length
 from magi_extensions.transformers._sparse.blocks import Blocks
 from magi_extensions.transformers._sparse.layer import Picks, SparseLayer
 
+_POOLED_ROPE = "compress"  # The name of the rotary tables of the compressors and the indexer.
+
 
 class DeepseekV4(SparseLayer):
+    @staticmethod
+    def mask_of_tokens(attention_mask: object) -> object:
+        """From transformers 5.26 on, the window's mask comes in a dictionary, beside the compressors' counts."""
+        return attention_mask["sliding_attention"] if isinstance(attention_mask, dict) else attention_mask
+
     def layers(self) -> list[Layer]:
         """The window's, and then that of the blocks, which reach back through the document and so set the balance."""
         module, compressor = self.module, self.module.compressor
@@ -42,7 +49,7 @@ class DeepseekV4(SparseLayer):
 
         if pooling:
             blocks = self.share._blocks_for(*pooling)
-            picks = self._picks(low_rank_q, blocks) if hasattr(module.compressor, "indexer") else None
+            picks = self._picks(low_rank_q, blocks) if getattr(module.compressor, "indexer", None) else None
             pooled_k = self._pooled(module.compressor, self.hidden, blocks)
             out, _ = magi.merge(out, lse, *self.attend(q, pooled_k, None, blocks.pooled, picks, v_dim=module.head_dim))
 
@@ -55,7 +62,7 @@ class DeepseekV4(SparseLayer):
         indexer, hidden = self.module.compressor.indexer, self.hidden.detach()
         with self.indexing():
             q = indexer.q_b_proj(low_rank_q.detach()).unflatten(2, (indexer.num_heads, -1))
-            q, k = self._rotated(q, *self.rotary_tables[indexer.rope_layer_type]), self._pooled(indexer, hidden, blocks)
+            q, k = self._rotated(q, *self.rotary_tables[_POOLED_ROPE]), self._pooled(indexer, hidden, blocks)
             scorer, top_k = indexer.scorer, {"picks": indexer.index_topk}
             scale = scorer.softmax_scale * scorer.weights_scaling
             return self.pick(q, k, blocks.pooled, scale=scale, top_k=top_k, weights=scorer.weights_proj(hidden))
@@ -75,7 +82,7 @@ class DeepseekV4(SparseLayer):
             values = torch.cat([values_before, values], 2)
             gates = torch.cat([(gates_before + bias[:, :dim]).masked_fill(has_none, -torch.inf), gates], 2)
         k = compressor.kv_norm((values * gates.softmax(2, dtype=torch.float32).to(values.dtype)).sum(2))
-        tables = compressor.rotary_emb(k, blocks.positions(k.device), layer_type=compressor.rope_layer_type)
+        tables = compressor.rotary_emb(k, blocks.positions(k.device), layer_type=_POOLED_ROPE)
         return self._rotated(k[:, :, None], *tables)
 
     def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

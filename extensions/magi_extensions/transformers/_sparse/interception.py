@@ -1,5 +1,6 @@
 """Wraps the `forward` of the sparse models' attention classes. With other implementations than magi it does nothing."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -11,11 +12,12 @@ from unittest.mock import patch
 
 import transformers
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from magi_extensions.transformers import _unprepared
 from magi_extensions.transformers._model_masks import ModelMask
 from magi_extensions.transformers._models import IMPLEMENTATION, ON_TRIAL, Refusal, refused
-from magi_extensions.transformers._sparse import ngrams
+from magi_extensions.transformers._sparse import counts, ngrams
 from magi_extensions.transformers._sparse.deepseek_v4 import DeepseekV4
 from magi_extensions.transformers._sparse.deepseek_v32 import DeepseekV32, Glm5
 from magi_extensions.transformers._sparse.layer import SparseLayer
@@ -23,8 +25,12 @@ from magi_extensions.transformers._sparse.minimax_m3 import MiniMaxM3
 from magi_extensions.transformers._sparse.qwen4_exp import Qwen4Exp
 
 Forward = Callable[..., Any]
-# The release of transformers whose layers these follow. The trial runs none of them, and so would miss a change.
-_RELEASE = "5.17.0"
+# The releases of transformers whose layers these follow. The trial runs none of them, and so would miss a change.
+# Before adding one, read how it changes the five models, and run tests/extensions/test_transformers_sparse*.py on it.
+_RELEASES = (
+    *("5.17.0", "5.18.0", "5.19.0", "5.20.0", "5.20.1", "5.20.2", "5.21.0", "5.21.1", "5.22.0", "5.22.1", "5.22.2"),
+    *("5.23.0", "5.24.0", "5.24.1", "5.25.0", "5.25.1", "5.26.0", "5.27.0", "5.27.1"),
+)
 # By the model's folder in transformers: its attention class, and what computes that.
 _LAYERS: dict[str, tuple[str, type[SparseLayer]]] = {
     "deepseek_v32": ("DeepseekV32Attention", DeepseekV32),
@@ -38,29 +44,40 @@ _FOLDERS = {f"transformers.models.{folder}.modeling_{folder}": folder for folder
 _BYPASSED = {
     "Attention": ("expand_kv",),
     "Compressor": ("forward",),
-    "Indexer": ("forward", "build_block_mask"),
+    "Indexer": ("forward", "build_block_mask", "_select_tokens"),
     "Scorer": ("forward",),
 }
+# The functions of a model's Python module that only those methods call, from transformers 5.26 on.
+_BYPASSED_FUNCTIONS = (
+    *("compress_kv", "prepare_compression_groups", "prepare_indexer_keys"),
+    *("select_compression_indices", "select_indexer_tokens", "select_topk_indices"),
+)
 
 
 def intercept(model: nn.Module) -> None:
     for module in _FOLDERS.keys() & {cls.__module__ for cls in type(model).__mro__}:
-        if transformers.__version__ != _RELEASE:
+        if transformers.__version__ not in _RELEASES:
             raise refused(
                 model,
-                f"it computes the sparse layers as transformers {_RELEASE} does, and those of "
-                f"{transformers.__version__} may differ; install transformers=={_RELEASE}",
+                f"it computes the sparse layers as transformers {_RELEASES[0]} to {_RELEASES[-1]} do, and those of "
+                f"{transformers.__version__} may differ; install transformers=={_RELEASES[-1]}",
             )
         _intercept_in(module)
 
 
 def check_bypassed_code(model: nn.Module) -> None:
     """Raises if a subclass or a patch has changed code that magi would not run. The trial's copy may lack that."""
+    modules = set()
     for part in model.modules():
         for cls in (cls for cls in type(part).__mro__ if cls.__module__ in _FOLDERS):
+            modules.add(cls.__module__)
             for name in (name for end, names in _BYPASSED.items() if cls.__name__.endswith(end) for name in names):
                 if name in vars(cls) and getattr(part, name).__module__ != cls.__module__:
                     raise refused(model, f"its {type(part).__name__} has a {name} of its own, which magi never calls")
+    for module in modules:
+        for name in _BYPASSED_FUNCTIONS:
+            if (function := getattr(sys.modules[module], name, None)) and function.__module__ != module:
+                raise refused(model, f"{name} is patched by {function.__module__}, but magi never calls it")
 
 
 @functools.cache
@@ -70,6 +87,9 @@ def _intercept_in(module: str) -> None:
     if cls.forward.__module__ != module:
         raise Refusal(f"{name}.forward is patched by {cls.forward.__module__}, but magi would not call it; undo that")
     cls.forward = _wrapped(cls.forward, kind, code)
+    # DeepSeek V4 makes its default positions from the counts, and its layers get a `ModelMask` for their window.
+    if counts.MASKS_ARE_COUNTS and kind is not DeepseekV4:
+        counts.intercept(code)
     if kind is Qwen4Exp:
         ngrams.intercept(code)
 
@@ -93,8 +113,12 @@ def _wrapped(own: Forward, kind: type[SparseLayer], code: ModuleType) -> Forward
 def _unplanned(own: Forward, module: Any, kind: type[SparseLayer], arguments: dict[str, Any]) -> Any:
     """Without `prepare`, the model's own code puts its picks into the mask's tensor."""
     mask = arguments.get("attention_mask")
-    _unprepared.check_needs_no_plan(module, mask)
+    _unprepared.check_needs_no_plan(module, kind.mask_of_tokens(mask))
     config = copy.copy(module.config)
     config._attn_implementation = kind.UNPLANNED_IMPLEMENTATION
-    with patch.object(module, "config", config):
-        return own(module, **arguments | {"attention_mask": mask.tensor() if isinstance(mask, ModelMask) else mask})
+    with contextlib.ExitStack() as stack:
+        # MiniMax M3's indexer reads the implementation too. Under any but eager or sdpa, the layer would get no mask.
+        for part in (module, getattr(module, "indexer", None)):
+            if hasattr(part, "config"):
+                stack.enter_context(patch.object(part, "config", config))
+        return own(module, **arguments | {"attention_mask": tree_map_only(ModelMask, ModelMask.tensor, mask)})

@@ -39,21 +39,28 @@ class SparseLayer(ABC):
         position_embeddings: Any,
         attention_mask: object,
         magi_share: Share,
-        past_key_values: object = None,
+        cache: object = None,
+        past_key_values: object = None,  # The cache's name in earlier releases of transformers.
         output_indexer_loss: bool = False,
         **others: Any,
     ) -> None:
-        if past_key_values is not None:
+        if cache is not None or past_key_values is not None:
             raise Refusal("a sparse layer has a cache, which would keep one rank's keys; leave use_cache=False")
         self.module, self.code, self.share = module, code, magi_share
         self.hidden, self.rotary_tables = hidden_states, position_embeddings
-        self.reach = checked_call(module, attention_mask, magi_share, others.pop("is_causal", None), others)
+        mask = self.mask_of_tokens(attention_mask)
+        self.reach = checked_call(module, mask, magi_share, others.pop("is_causal", None), others)
         self._wants_loss, self._deterministic = output_indexer_loss, others.get("deterministic") or None
 
     @staticmethod
     def serves(module: Any) -> bool:
         """False for a dense layer of the same class, which goes through the attention interface."""
         return True
+
+    @staticmethod
+    def mask_of_tokens(attention_mask: object) -> object:
+        """The part of the layer's argument that says which tokens it may see."""
+        return attention_mask
 
     @abstractmethod
     def layers(self) -> list[Layer]:

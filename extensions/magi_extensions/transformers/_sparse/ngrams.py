@@ -9,28 +9,42 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import magi
+from magi_extensions.transformers._model_masks import ModelMask
 from magi_extensions.transformers._models import ON_TRIAL
+from magi_extensions.transformers._unprepared import check_needs_no_plan
 
 
 class _SharedIds:
-    """Takes the place of `ple_input_ids`, since a decoder layer passes its PLE no keywords. FSDP rebuilds a tuple."""
+    """Takes the place of `ple_input_ids`, since in transformers 5.17 a PLE gets no keywords. FSDP rebuilds a tuple."""
 
     def __init__(self, ids: Tensor, share: Any) -> None:
         self.ids, self.share = ids, share
 
 
-def intercept(code: ModuleType) -> None:
-    decoder, embedding = code.Qwen4ExpTextDecoderLayer, code.Qwen4ExpTextPLELayer
-    own_decoder, own_embedding = decoder.forward, embedding.forward
+def hook_decoder_layers(model: nn.Module) -> None:
+    """Makes each decoder layer hand the share to its PLE.
 
-    @functools.wraps(own_decoder)
-    def decode(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if layer.ple is not None and kwargs.get("magi_share") is not None:
-            kwargs["ple_input_ids"] = _SharedIds(kwargs["ple_input_ids"], kwargs["magi_share"])
-        return own_decoder(layer, *args, **kwargs)
+    It takes a hook: from transformers 5.23 on, a layer whose `forward` is wrapped silently stops checkpointing.
+    """
+    for layer in model.modules():
+        is_decoder = any(cls.__name__ == "Qwen4ExpTextDecoderLayer" for cls in type(layer).__mro__)
+        if is_decoder and layer.ple is not None and _add_share not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(_add_share, with_kwargs=True)
+
+
+def _add_share(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (share := kwargs.get("magi_share")) is None:
+        if isinstance(mask := kwargs.get("attention_mask"), ModelMask):
+            check_needs_no_plan(layer, mask)  # Now, since the PLE would fail on the other inputs from `prepare`.
+        return None
+    return args, kwargs | {"ple_input_ids": _SharedIds(kwargs["ple_input_ids"], share)}
+
+
+def intercept(code: ModuleType) -> None:
+    own_embedding = code.Qwen4ExpTextPLELayer.forward
 
     @functools.wraps(own_embedding)
     def embed(ple: Any, hidden_states: Tensor, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,13 +57,13 @@ def intercept(code: ModuleType) -> None:
         # Ids travel as one more than they are, so that the halo's zeros become -1.
         hidden, ids = (
             torch.cat([plan.halo(x[0], reach).flatten(0, 1), x[0]])[None, order]
-            for x in (hidden_states, input_ids.ids + 1)
+            for x in (hidden_states, input_ids.ids.to(hidden_states.device) + 1)
         )
         is_real = ids > 0
         ids = torch.where(is_real, ids - 1, ple.ple_embedding.eos_token_id)
         return own_embedding(ple, hidden, ids, None, conv_mask=is_real)[:, own_rows]
 
-    decoder.forward, embedding.forward = decode, embed
+    code.Qwen4ExpTextPLELayer.forward = embed
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The runs differ in every batch.

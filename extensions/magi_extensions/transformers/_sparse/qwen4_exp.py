@@ -5,11 +5,14 @@ from torch import Tensor
 
 from magi_extensions.transformers._models import IMPLEMENTATION, Layer, Sparsity
 from magi_extensions.transformers._sparse.blocks import Blocks
+from magi_extensions.transformers._sparse.counts import MASKS_ARE_COUNTS
 from magi_extensions.transformers._sparse.layer import Picks, SparseLayer
 
 
 class Qwen4Exp(SparseLayer):
-    UNPLANNED_IMPLEMENTATION = IMPLEMENTATION  # Its eager attention gives NaN in rows that are padded on the left.
+    # In transformers 5.17, its eager attention gives NaN in rows that are padded on the left. From 5.26 on, the layer
+    # passes attention its picks as well as the mask, and magi's attention function refuses those.
+    UNPLANNED_IMPLEMENTATION = "eager" if MASKS_ARE_COUNTS else IMPLEMENTATION
 
     def layers(self) -> list[Layer]:
         config, indexer, dim = self.module.config, self.module.indexer, self.module.head_dim
@@ -43,4 +46,5 @@ class Qwen4Exp(SparseLayer):
             # A block has the position of its first token.
             tables = plan.to_keys(torch.stack(self.rotary_tables), blocks.tokens[:, 0], dim=2)
             k = rotate(k, None, *tables, unsqueeze_dim=2)
-            return self.pick(q, k, plan, scale=indexer.index_head_dim**-0.5, top_k={"picks": indexer.block_topk})
+            top_k = {"picks": indexer.token_budget // indexer.compress_ratio}
+            return self.pick(q, k, plan, scale=indexer.index_head_dim**-0.5, top_k=top_k)
