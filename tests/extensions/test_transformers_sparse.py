@@ -81,9 +81,17 @@ def test_a_batch_may_have_fewer_tokens_and_blocks_than_ranks(family):
     ("family", "changes", "lengths"),
     [
         pytest.param(
-            "minimax_m3_vl_text", {"num_attention_heads": 8, "index_n_heads": 4}, LENGTHS, marks=HEADS_MAY_DIFFER
+            "minimax_m3_vl_text",
+            {"num_attention_heads": 8, "index_n_heads": 4, "index_local_blocks": 2},
+            LENGTHS,
+            marks=HEADS_MAY_DIFFER,
         ),
-        pytest.param("minimax_m3_vl_text", {"index_n_heads": 1}, LENGTHS, marks=HEADS_MAY_DIFFER),
+        pytest.param(
+            "minimax_m3_vl_text",
+            {"index_n_heads": 1, "index_local_blocks": 0, "index_head_dim": 8},
+            LENGTHS,
+            marks=HEADS_MAY_DIFFER,
+        ),
         ("minimax_m3_vl_text", {"num_attention_heads": 8, "index_local_blocks": 2}, LENGTHS),
         ("minimax_m3_vl_text", {"index_local_blocks": 0, "index_head_dim": 8}, LENGTHS),
         ("deepseek_v4", {}, (6, 530)),  # More pooled keys than a tile has.

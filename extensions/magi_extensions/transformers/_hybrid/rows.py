@@ -26,7 +26,7 @@ class FirstRows(NamedTuple):
     padded: Tensor
     """[runs, count]: each run's first rows. A shorter run repeats its last."""
     real: Tensor
-    """The places of those that are no repeats, if each run's follow `count` rows of halo,"""
+    """Where those that are no repeats lie in the flattened [runs, 2 * count], which has each run's halo first,"""
     rows: Tensor
     """and the rows that they hold."""
 
