@@ -22,7 +22,7 @@ from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeGated
 
 import magi
 from magi.bench import timing
-from magi.comm.torch_transport import TorchTransport
+from magi.comm import all_to_all
 from magi_extensions.transformers import _hybrid
 
 NODE_SIZE = 8
@@ -36,7 +36,7 @@ class Links:
         # Small numbers, so that products of many states stay finite.
         self._noise = 0.05 * torch.randn(2**25, device=device)
 
-    def all_to_all(self, source: Tensor, target: Tensor, *counts: list[int]) -> Any:
+    def start(self, group: dist.ProcessGroup, source: Tensor, target: Tensor, *counts: list[int]) -> Any:
         cluster, rank, row = self._cluster, dist.get_rank(), source[:1].nbytes or target[:1].nbytes
         near = [other // NODE_SIZE == rank // NODE_SIZE for other in range(dist.get_world_size())]
         times = []
@@ -53,7 +53,7 @@ class Links:
 def as_rank(rank: int, ranks: int, links: Links) -> Iterator[dist.ProcessGroup | None]:
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     try:
-        with patch.object(TorchTransport, "_all_to_all", links.all_to_all):
+        with patch.object(all_to_all, "start", links.start):
             yield dist.group.WORLD
     finally:
         dist.destroy_process_group()

@@ -48,15 +48,14 @@ class TorchReducer:
 
     def add(self, copies: Tensor, total: Tensor) -> Tensor:
         """Adds the copies to their rows of `total`, in place and in a fixed order. May overwrite `copies`."""
-        whole = self._traffic.contiguous_rows
-        runs = self._traffic.runs[:, :2] if whole is None else np.array([[whole.start, whole.stop]])
+        runs = self._traffic.spans
         few = len(runs) <= FEW_RUNS
         # `add_` widens 16-bit floats as it goes, but refuses 8-bit ones and most unsigned types.
         if not (few and copies.dtype in (torch.float16, torch.bfloat16)):
             copies = copies.to(total.dtype)
         if few:
             copy = 0
-            for start, stop in runs.tolist():
+            for start, stop in runs:
                 total[start:stop].add_(copies[copy : copy + stop - start])
                 copy += stop - start
             return total

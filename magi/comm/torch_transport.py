@@ -1,6 +1,5 @@
 """The transport on torch.distributed: pack the rows, all-to-all, and reduce."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _coalescing_manager
 
-from magi.comm import communicator, drain, liveness
+from magi.comm import all_to_all, communicator, drain, liveness
 from magi.comm.process_groups import device_types
 from magi.comm.reduce import Reducer, TorchReducer
 from magi.comm.streams import record_stream
@@ -105,30 +104,22 @@ class TorchTransport:
         """Starts the transfer of each (source, target), and returns what to wait for."""
         device, options = pairs[0][0].device, self._options
         if not (options.sms and communicator.serves(group, device)):
-            return [self._all_to_all(*pair, *counts) for pair in pairs]
+            return [all_to_all.start(group, *pair, *counts) for pair in pairs]
         if not options.alone:
             group = communicator.communicator(group, device, options.sms)
         send = _pairwise if options.within_nodes and options.node_size < group.size() else _coalesced
         batches = [pairs] if communicator.batches_tensors() else [[pair] for pair in pairs]
         return [work for batch in batches for work in send(group, batch, *counts)]
 
-    def _all_to_all(self, source: Tensor, target: Tensor, *counts: list[int]) -> Any:
-        return _all_to_all(self._group, source, target, *counts)
-
-
-def _all_to_all(group: ProcessGroup | None, source: Tensor, target: Tensor, *counts: list[int]) -> Any:
-    outgoing, incoming = _byte_counts(source, *counts)
-    return dist.all_to_all_single(_bytes(target), _bytes(source), incoming, outgoing, group, async_op=True)
-
 
 def _coalesced(group: ProcessGroup, pairs: list[tuple[Tensor, Tensor]], *counts: list[int]) -> list[Any]:
     """An all-to-all for each pair, all in one kernel."""
     device = pairs[0][0].device
     if len(pairs) == 1 or not group._get_backend(device).supports_coalescing:
-        return [_all_to_all(group, *pair, *counts) for pair in pairs]
+        return [all_to_all.start(group, *pair, *counts) for pair in pairs]
     with _coalescing_manager(group, device, async_ops=True) as together:
         for pair in pairs:
-            _all_to_all(group, *pair, *counts)
+            all_to_all.start(group, *pair, *counts)
     return list(together.works)
 
 
@@ -136,7 +127,7 @@ def _pairwise(group: ProcessGroup, pairs: list[tuple[Tensor, Tensor]], *counts: 
     """Sends only to the ranks that get rows. NCCL's all-to-all has a step for every rank, so it is also a barrier."""
     rank, operations = group.rank(), []
     for source, target in pairs:
-        outgoing, incoming = _byte_counts(source, *counts)
+        outgoing, incoming = all_to_all.byte_counts(source, *counts)
         sent, received = _pieces(source, outgoing), _pieces(target, incoming)
         if rank in sent:
             received.pop(rank).copy_(sent.pop(rank))
@@ -148,15 +139,5 @@ def _pairwise(group: ProcessGroup, pairs: list[tuple[Tensor, Tensor]], *counts: 
 def _pieces(x: Tensor, sizes: list[int]) -> dict[int, Tensor]:
     """The bytes of `x` by rank, for the ranks that have any."""
     ranks = [rank for rank, size in enumerate(sizes) if size]
-    return dict(zip(ranks, _bytes(x).split_with_sizes([sizes[rank] for rank in ranks]), strict=True))
-
-
-def _byte_counts(x: Tensor, *counts: list[int]) -> list[list[int]]:
-    width = math.prod(x.shape[1:]) * x.element_size()
-    return [[count * width for count in side] for side in counts]
-
-
-def _bytes(x: Tensor) -> Tensor:
-    """A contiguous tensor's memory. Bytes are the one type that every back end carries."""
-    # Not `view(-1)`: a contiguous tensor of one element or none may keep any stride.
-    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+    pieces = all_to_all.as_bytes(x).split_with_sizes([sizes[rank] for rank in ranks])
+    return dict(zip(ranks, pieces, strict=True))

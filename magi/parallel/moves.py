@@ -1,7 +1,5 @@
 """Rearranges the rows of a dispatched tensor. Only rows that change rank travel, once to each rank that wants them."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +8,6 @@ from torch.distributed import ProcessGroup
 from magi.comm import Route, group_cast
 from magi.comm.process_groups import collective_device
 from magi.mask.slices import LIMIT, Integers, stack
-from magi.planner.geometry import offsets
 from magi.planner.placement import Placement
 from magi.tensors import take, upload
 
@@ -60,13 +57,6 @@ class Move:
         arrived = group_cast(own.to(collective_device(self._group, x.device)), self._route).to(x.device)
         rows = torch.cat([own, arrived, own.new_zeros(1, *own.shape[1:])])
         return take(rows.movedim(0, dim), dim, upload(self._rows, x.device))
-
-
-def send_in_order(sent: Integers, received: Integers, group: ProcessGroup | None) -> Callable[[Tensor], Tensor]:
-    """A differentiable all-to-all: rank 0 gets the first `sent[0]` rows, rank 1 the next `sent[1]`, and so on."""
-    edges = offsets(sent)
-    route = Route._of(stack(edges[:-1], edges[1:], np.arange(len(sent))), received, group)
-    return lambda x: group_cast(x.to(collective_device(group, x.device)), route).to(x.device)
 
 
 def locate(placement: Placement, tokens: Integers) -> tuple[Integers, Integers]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 import magi
-from magi.comm import Route, choice, communicator, group_cast, group_reduce, torch_transport
+from magi.comm import Route, all_to_all, choice, communicator, group_cast, group_reduce, torch_transport
 from magi.comm.native import rendezvous
 from magi.comm.torch_transport import TorchTransport
 from tests import ranks
@@ -81,7 +81,7 @@ def _communicators_used(group, device):
     found = []
     for mask, arguments in listed:
         case = cases.Case(mask, cases.inputs(device, mask.shape), arguments | {"transport": "torch"})
-        with on_nccl(device), spy(torch_transport, "_all_to_all") as sent:
+        with on_nccl(device), spy(all_to_all, "start") as sent:
             cases.run_cases(group, device, [case])
         found.append({call.args[0] is group for call in sent.call_args_list})
     return found

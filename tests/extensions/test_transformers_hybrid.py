@@ -77,7 +77,7 @@ def _step_that_saves(group, device, family, operator):
     return loss.item(), tiny.gradients(model), None
 
 
-@pytest.mark.parametrize("operator", ["mm.default", "cumsum.default", "cat.default", "bmm.out"])
+@pytest.mark.parametrize("operator", ["mm.default", "cumsum.default", "cat.default", "index_select.default", "bmm.out"])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
 def test_selective_checkpointing_is_exact(family, operator):
     _check(family, LENGTHS, ranks.run(2, _step_that_saves, family, operator))

@@ -127,6 +127,54 @@ def test_layers_on_runs_are_those_on_the_whole_sequence(device, world_size, name
     ranks.run(world_size, all_layers, name, device=device)
 
 
+def overwriting(group, device):
+    plan = planned(group, "one document")
+    x = plan.dispatch(random(device, 61, 1, 2)).requires_grad_()
+    maps = random(device, int(plan.runs.linked.sum()), 1, 2, 2).requires_grad_()
+    for source, call in [
+        (x, lambda: plan.halo(x, 2)),
+        (x, lambda: plan.to_heads(x)),
+        (x, lambda: plan.to_tokens(plan.to_heads(x), 1)),
+        (maps, lambda: plan.pass_state(maps, maps)),
+    ]:
+        before = source.clone()
+        found, wanted = (torch.autograd.grad(out.sum(), source) for out in (call().mul_(3), call() * 3))
+        torch.testing.assert_close((found, source), (wanted, before))
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_results_may_be_changed_in_place(world_size):
+    ranks.run(world_size, overwriting)
+
+
+def second_gradients(group, device):
+    plan = planned(group, "trees")
+    x = plan.dispatch(random(device, 43, 2)).requires_grad_()
+    for move in lambda x: plan.halo(x, 3), plan.to_heads:
+        (readers,) = torch.autograd.grad(move(x).sum(), x)
+        (first,) = torch.autograd.grad(move(x).pow(3).sum(), x, create_graph=True)
+        torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], 6 * readers * x)
+
+
+def test_moved_rows_have_second_gradients():
+    ranks.run(3, second_gradients)
+
+
+def under_autocast(group, device):
+    plan = planned(group, "one document")
+    maps = random(device, int(plan.runs.linked.sum()), 4, 3, 3).float().requires_grad_()
+    results = []
+    for enabled in False, True:
+        with torch.autocast(maps.device.type, torch.bfloat16, enabled):
+            starts = plan.pass_state(maps, maps)
+            results.append((starts, *torch.autograd.grad(starts.sum(), maps)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_autocast_leaves_states_in_fp32(device):
+    ranks.run(4, under_autocast, device=device)
+
+
 def nan_in_one_document(group, device):
     plan = magi.plan(Mask.documents([30, 30]), group, heads=(1, 1), head_dim=8, placement="contiguous")
     firsts = plan.indices[plan.runs.edges[:-1]][plan.runs.linked]

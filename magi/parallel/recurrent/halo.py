@@ -1,11 +1,12 @@
 """The rows just before each run, which a causal convolution reads."""
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from magi.parallel.moves import locate, send_in_order
+from magi.comm.all_to_all import exchange
+from magi.parallel.moves import locate
+from magi.parallel.recurrent.linear import linear_map
 from magi.parallel.recurrent.runs import RunForest
 from magi.tensors import DeviceCopies, take
 
@@ -26,14 +27,24 @@ class Halo:
         # Rows leave sorted by receiver and arrive sorted by sender. Between two ranks they keep the order of `tokens`.
         leaving, arriving = senders == rank, receivers == rank
         self._sources = DeviceCopies(sources[leaving][receivers[leaving].argsort(kind="stable")])
-        sent, received = (np.bincount(x, minlength=world_size) for x in (receivers[leaving], senders[arriving]))
-        self._send = send_in_order(sent, received, group)
+        self._sent: list[int] = np.bincount(receivers[leaving], minlength=world_size).tolist()
+        self._received: list[int] = np.bincount(senders[arriving], minlength=world_size).tolist()
         own = exists[forest.owners == rank]
         self._places = DeviceCopies(np.flatnonzero(own)[senders[arriving].argsort(kind="stable")])
-        self._shape = own.shape
+        self._group, self._shape, self._local_tokens = group, own.shape, int(forest.placement.counts[rank])
 
     def __call__(self, x: Tensor) -> Tensor:
         """[runs, rows, ...] of [tokens, ...]."""
-        arrived = self._send(take(x, 0, self._sources.on(x.device)))
-        zeros = x.new_zeros(self._shape[0] * self._shape[1], *x.shape[1:])
-        return torch.unflatten(zeros.index_copy(0, self._places.on(x.device), arrived), 0, self._shape)
+        return linear_map(self._fetch, self._add_to_sources, x)
+
+    def _fetch(self, x: Tensor) -> Tensor:
+        arrived = exchange(self._group, take(x, 0, self._sources.on(x.device)), self._sent, self._received)
+        halos = x.new_zeros(*self._shape, *x.shape[1:])
+        halos.flatten(0, 1).index_copy_(0, self._places.on(x.device), arrived)
+        return halos
+
+    def _add_to_sources(self, halos: Tensor) -> Tensor:
+        parts = halos.flatten(0, 1).index_select(0, self._places.on(halos.device))
+        returned = exchange(self._group, parts, self._received, self._sent)
+        sums = halos.new_zeros(self._local_tokens, *halos.shape[2:])
+        return sums.index_add_(0, self._sources.on(halos.device), returned)

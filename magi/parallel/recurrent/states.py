@@ -1,11 +1,13 @@
 """The state with which each linked run starts.
 
-A run maps the state before it to the state after it: `final[r] = transition[r] @ start[r] + state[r]`, where
-`start[r]` is its parent's `final`, or 0. The ranks trade these maps by head, so that a rank's traffic does not grow
-with the group. Each then solves the recurrence for its heads by pointer jumping: n runs in a row take log2(n) rounds.
+A run maps the state before it to the state after it. So a root starts with 0, and a run with the parent p with
+`start = transition[p] @ start[p] + state[p]`. The ranks trade these maps by head, so that a rank's traffic does not
+grow with the group. Each then solves the recurrence for its heads by pointer jumping: n runs in a row take log2(n)
+rounds. The tensors are small, so the time is the host's, and every operator counts.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +15,19 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from magi.mask.slices import Integers
 from magi.parallel.recurrent.by_heads import HeadTrade
 from magi.parallel.recurrent.runs import RunForest
-from magi.tensors import DeviceCopies, accumulator_type, untraced
+from magi.tensors import ByPlace, accumulator_type, never_skipped, untraced, upload
+
+
+class _Ancestry(NamedTuple):
+    """By entry of the trade, which is one head of one run. A root is its own parent."""
+
+    roots: Tensor
+    """[entries, 1, 1]."""
+    parents: Tensor
+    rounds: list[Tensor]
+    """For each round n, the ancestors 2^n levels up."""
 
 
 class StatePass:
@@ -24,77 +35,80 @@ class StatePass:
 
     def __init__(self, forest: RunForest, heads: int, group: ProcessGroup | None) -> None:
         self._trade = HeadTrade(forest.owners[forest.linked], heads, group)
-        numbers = np.append(forest.linked.cumsum() - 1, -1)  # Among the linked runs. The last is for parent -1.
-        parents = numbers[forest.parents[forest.linked]]
-        self._roots = DeviceCopies((parents < 0).reshape(-1, 1, 1, 1))
-        self._rounds = [DeviceCopies(ancestors) for ancestors in _rounds(parents)]
+        runs = np.flatnonzero(forest.linked)
+        self._parents = runs.searchsorted(np.where(forest.parents[runs] < 0, runs, forest.parents[runs]))
+        self._ancestries: ByPlace[_Ancestry] = ByPlace()
 
     def __call__(self, states: Tensor, transitions: Tensor) -> Tensor:
         """`states` is [runs, heads, k, v], and `transitions` [runs, heads, k, k], or [..., k, 1] if diagonal."""
         dtype = accumulator_type(torch.promote_types(states.dtype, transitions.dtype))
-        if not self._rounds:  # No rank has a linked run.
-            return states.to(dtype)
-        tables = self._roots.on(states.device), [ancestors.on(states.device) for ancestors in self._rounds]
-        starts: Tensor = _Starts.apply(states.to(dtype), transitions.to(dtype), self._trade, *tables)  # type: ignore[no-untyped-call]
+        if not len(self._parents):  # No rank has a linked run.
+            return states.to(dtype, copy=True)
+        ancestry = self._ancestries.get(states.device, partial(self._ancestry, states.device))
+        starts: Tensor = _Starts.apply(states.to(dtype), transitions.to(dtype), self._trade, ancestry)  # type: ignore[no-untyped-call]
         return starts
 
-
-def _rounds(ancestors: Integers) -> list[Integers]:
-    """For each round n, every run's ancestor 2^n levels up; or the run itself, if it has none."""
-    rounds = []
-    while (ancestors >= 0).any():
-        rounds.append(np.where(ancestors < 0, np.arange(len(ancestors)), ancestors))
-        ancestors = np.where(ancestors < 0, -1, ancestors[ancestors])
-    return rounds
+    def _ancestry(self, device: torch.device) -> _Ancestry:
+        entries = self._trade.entries
+        parents = np.empty(entries.size, np.int64)
+        parents[entries] = entries[self._parents]
+        roots, ancestors, rounds = parents == np.arange(len(parents)), parents, []
+        while not roots[ancestors].all():
+            rounds.append(upload(ancestors, device))
+            ancestors = ancestors[ancestors]
+        return _Ancestry(upload(roots[:, None, None], device), upload(parents, device), rounds)
 
 
 class _Starts(torch.autograd.Function):
     """Backward makes the same trades around the transposed recurrence, so it saves nothing of the rounds."""
 
     @staticmethod
-    def forward(
-        ctx: Any, states: Tensor, transitions: Tensor, trade: HeadTrade, roots: Tensor, rounds: list[Tensor]
-    ) -> Tensor:
-        ctx.tables, ctx.widths = (trade, roots, rounds), [states.shape[-1], transitions.shape[-1]]
-        with torch.autocast(states.device.type, enabled=False):
-            states, transitions = trade.to_heads(torch.cat([states, transitions], -1)).split(ctx.widths, -1)
-            transitions = transitions.masked_fill(roots, 0)
-            finals = _solve(states, transitions, rounds, transposed=False)
-        starts = finals.index_select(0, rounds[0]).masked_fill(roots, 0)
-        ctx.save_for_backward(transitions, starts)
-        return trade.to_rows(starts)
+    def forward(ctx: Any, states: Tensor, transitions: Tensor, trade: HeadTrade, ancestry: _Ancestry) -> Tensor:
+        ctx.tables, ctx.widths = (trade, ancestry), [states.shape[-1], transitions.shape[-1]]
+
+        def find() -> tuple[Tensor]:
+            maps = trade.send(torch.cat([states, transitions], -1))
+            from_parents = maps.index_select(0, ancestry.parents).masked_fill_(ancestry.roots, 0)
+            starts, steps = from_parents.split_with_sizes(ctx.widths, -1)
+            _solve(starts, steps, ancestry.rounds, transposed=False)
+            ctx.save_for_backward(starts, steps)
+            return (trade.send_back(starts).contiguous().detach(),)  # Autograd would refuse writes to a view.
+
+        return never_skipped(find)[0]
 
     @staticmethod
     @untraced
     @once_differentiable
-    def backward(ctx: Any, dstarts: Tensor) -> tuple[Tensor | None, ...]:
-        """dfinal[r] is the sum over r's children c of dstart[c] + transition[c]^T @ dfinal[c]."""
-        (transitions, starts), (trade, roots, rounds) = ctx.saved_tensors, ctx.tables
-        dstarts = trade.to_heads(dstarts).masked_fill_(roots, 0)
-        with torch.autocast(starts.device.type, enabled=False):
-            from_children = torch.zeros_like(starts).index_add_(0, rounds[0], dstarts)
-            dfinals = _solve(from_children, transitions, rounds, transposed=True)
-            dtransitions = (dfinals * starts).sum(-1, True) if _is_diagonal(transitions) else dfinals @ starts.mT
-            dmaps = torch.cat([dfinals, dtransitions], -1)
-        return *trade.to_rows(dmaps).split(ctx.widths, -1), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (starts, transitions), (trade, ancestry) = ctx.saved_tensors, ctx.tables
+        dstarts = trade.send(gradient)
+        _solve(dstarts, transitions, ancestry.rounds, transposed=True)
+        dmaps = starts.new_zeros(*starts.shape[:2], sum(ctx.widths))
+        dstates, dtransitions = dmaps.split_with_sizes(ctx.widths, -1)
+        dstates.index_add_(0, ancestry.parents, dstarts.masked_fill_(ancestry.roots, 0))
+        if _is_diagonal(transitions):
+            torch.sum(dstates * starts, -1, keepdim=True, out=dtransitions)
+        else:
+            dtransitions.baddbmm_(dstates, starts.mT)
+        return *trade.send_back(dmaps).split_with_sizes(ctx.widths, -1), None, None
 
 
-def _solve(sums: Tensor, transitions: Tensor, rounds: list[Tensor], *, transposed: bool) -> Tensor:
-    """(I - N)^-1 = (I + N)(I + N^2)(I + N^4)..., where N takes each run's value through its child's transition.
+def _solve(sums: Tensor, transitions: Tensor, rounds: list[Tensor], *, transposed: bool) -> None:
+    """Multiplies `sums` by (I - N)^-1 = (I + N)(I + N^2)(I + N^4)..., where N takes a run's start to its children's.
 
-    In round n, `transitions[r]` is the product of those of r and of its next 2^n - 1 ancestors. A root's must be 0. The
-    product is then 0 for a run with no further ancestor, so all runs can take every round, which saves launches.
+    In round n, `transitions[r]` leads to r from its ancestor 2^n levels up. A root's must be 0, and in forward so must
+    its sum. A run with no further ancestor then adds nothing, so all runs can take every round, which saves launches.
     """
     diagonal = _is_diagonal(transitions)
-    times = torch.mul if diagonal else torch.matmul
-    for number, ancestors in enumerate(rounds, 1):
-        if transposed:
-            sums = sums.index_add(0, ancestors, times(transitions if diagonal else transitions.mT, sums))
-        else:
-            sums = sums + times(transitions, sums.index_select(0, ancestors))
-        if number < len(rounds):
-            transitions = times(transitions, transitions.index_select(0, ancestors))
-    return sums
+    times, add_product = (torch.mul, Tensor.addcmul_) if diagonal else (torch.bmm, Tensor.baddbmm_)
+    with torch._C._DisableAutocast():
+        for number, ancestors in enumerate(rounds, 1):
+            if transposed:
+                sums.index_add_(0, ancestors, times(transitions if diagonal else transitions.mT, sums))
+            else:
+                add_product(sums, transitions, sums.index_select(0, ancestors))
+            if number < len(rounds):
+                transitions = times(transitions, transitions.index_select(0, ancestors))
 
 
 def _is_diagonal(transitions: Tensor) -> bool:

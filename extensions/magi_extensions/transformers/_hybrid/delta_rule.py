@@ -4,6 +4,7 @@ So a linked run gets further columns: the values [v, 0], and the initial state [
 output [out, M] and the final state [state, transition]. If the run truly starts from S, its output is out + M S.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import magi
-from magi_extensions.transformers._hybrid.by_head import by_head
 from magi_extensions.transformers._hybrid.interception import Kernel
 from magi_extensions.transformers._hybrid.libraries import packed_kernel
 from magi_extensions.transformers._hybrid.rows import RunRows, SomeRuns, depending_on
+from magi_extensions.transformers._hybrid.true_output import true_output
 
 
 def delta_rule(
@@ -29,29 +30,22 @@ def delta_rule(
         more |= {"g": tensors[3], "beta": tensors[4], "initial_state": state, "output_final_state": state is not None}
         return kernel(*tensors[:3], **options | more)
 
-    def scan(runs: SomeRuns, tensors: list[Tensor], state: Tensor | None = None) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the final states, in parts. Every run starts from `state`."""
-        if packed is None:
-            outs, finals = zip(*(call(kernel, run, state) for run in runs.each(*tensors)), strict=True)
-            return list(outs), list(finals)
-        states = None if state is None else state.expand(len(runs), -1, -1, -1).contiguous()
-        out, final = call(packed, tensors, states, cu_seqlens=runs.edges, cu_seqlens_cpu=runs.host_edges)
-        return [out] if state is None else list(out.split(runs.lengths, 1)), [final]
+    def scan(runs: SomeRuns, tensors: list[Tensor], states: Tensor | None = None) -> Any:
+        """The output, and with initial `states` the final ones."""
+        if packed is not None:
+            return call(packed, tensors, states, cu_seqlens=runs.edges, cu_seqlens_cpu=runs.host_edges)
+        own_states = [None] * len(runs) if states is None else states[:, None]
+        outs, finals = zip(*map(partial(call, kernel), runs.each(*tensors), own_states), strict=True)
+        return torch.cat(outs, 1), None if states is None else torch.cat(finals)
 
-    outs = scan(rows.whole, rows.whole.take(*inputs))[0] if rows.whole else []
-    identity = torch.eye(value_dim + key_dim, dtype=torch.float32, device=v.device)
-    first_state = identity[value_dim:].expand(1, heads, -1, -1)
-    maps = first_state[:0]
-    wide_outs: list[Tensor] = []
-    if rows.linked:
-        wide = rows.linked.take(*inputs)
-        wide[2] = functional.pad(wide[2], (0, key_dim))
-        wide_outs, finals = scan(rows.linked, wide, first_state)
-        maps = torch.cat(finals)
-    starts = plan.pass_state(*depending_on(maps, *inputs).split([value_dim, key_dim], -1))
+    def starts_of(maps: Tensor) -> Tensor:
+        return plan.pass_state(*depending_on(maps, *inputs).split_with_sizes([value_dim, key_dim], -1))
 
-    # As one product, [out, M] @ [I; S] has a backward that adds no slices' gradients up.
-    keep = identity[:value_dim, :value_dim].expand(len(starts), heads, -1, -1)
-    for out, weights in zip(wide_outs, torch.cat([keep, starts], 2).to(v.dtype), strict=True):
-        outs.append(by_head(out, weights.to(out.dtype)))
-    return depending_on(rows.joined(outs), starts)
+    outs = [scan(rows.whole, rows.whole.take(*inputs))[0]] if rows.whole else []
+    identities, first_states = rows.identities(heads, key_dim, value_dim)
+    if not rows.linked:
+        return depending_on(rows.joined(outs), starts_of(first_states))
+    linked = rows.linked.take(*inputs)
+    linked[2] = functional.pad(linked[2], (0, key_dim))
+    wide, maps = scan(rows.linked, linked, first_states)
+    return rows.joined([*outs, true_output(wide, starts_of(maps), identities, rows.linked.lengths)])

@@ -22,13 +22,13 @@ def _for_all_passes() -> Iterator[None]:
         yield
 
 
-class FirstRows(NamedTuple):
-    padded: Tensor
-    """[runs, count]: each run's first rows. A shorter run repeats its last."""
-    real: Tensor
-    """Where those that are no repeats lie in the flattened [runs, 2 * count], which has each run's halo first,"""
+class WithHalos(NamedTuple):
+    """The places of a longer sequence, in which each run follows its halo."""
+
+    of_rows: Tensor
+    of_halos: Tensor
     rows: Tensor
-    """and the rows that they hold."""
+    """The row at each place, or 0 in a halo."""
 
 
 class SomeRuns:
@@ -64,7 +64,8 @@ class RunRows:
     @_for_all_passes()
     def __init__(self, edges: Tensor, linked: Tensor, device: torch.device) -> None:
         self.whole, self.linked = SomeRuns(edges, ~linked, device), SomeRuns(edges, linked, device)
-        self.first_rows = cache(partial(_first_rows, edges, device))
+        self.with_halos = cache(partial(_with_halos, edges, device))
+        self.identities = cache(partial(_identities, len(self.linked), device))
         self._order = None
         if self.whole and self.linked:
             self._order = _uploaded(torch.cat([self.whole.host_rows, self.linked.host_rows]).argsort(), device)
@@ -95,11 +96,18 @@ class _Depends(torch.autograd.Function):
 
 
 @_for_all_passes()
-def _first_rows(edges: Tensor, device: torch.device, count: int) -> FirstRows:
-    rows, stops = edges[:-1, None] + torch.arange(count, device="cpu"), edges[1:, None]
-    real = rows < stops
-    places = functional.pad(real, (count, 0)).flatten().nonzero()[:, 0]
-    return FirstRows(*(_uploaded(x, device) for x in (rows.minimum(stops - 1), places, rows[real])))
+def _with_halos(edges: Tensor, device: torch.device, reach: int) -> WithHalos:
+    rows = torch.arange(int(edges[-1]), device="cpu")
+    of_rows = rows + reach * torch.searchsorted(edges, rows, right=True)
+    row_at = rows.new_full([len(rows) + reach * (len(edges) - 1)], -1).index_copy(0, of_rows, rows)
+    return WithHalos(*(_uploaded(x, device) for x in (of_rows, (row_at < 0).nonzero()[:, 0], row_at.clamp_min(0))))
+
+
+@_for_all_passes()
+def _identities(runs: int, device: torch.device, heads: int, k: int, v: int) -> tuple[Tensor, Tensor]:
+    """For each run and head: I of shape [v, v], and [0, I] of shape [k, v + k]."""
+    identity = torch.eye(v + k, dtype=torch.float32, device=device)
+    return identity[:v, :v].expand(runs, heads, -1, -1), identity[v:].repeat(runs, heads, 1, 1)
 
 
 def _uploaded(x: Tensor, device: torch.device) -> Tensor:
