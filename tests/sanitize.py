@@ -18,6 +18,7 @@ import torch
 
 TOOLS = ("memcheck", "synccheck")
 # Tests, and the kernels to check in them. With torch's own kernels too, synccheck stalls for minutes.
+# No CUDA graph can be captured there, since torch's allocator is off.
 SUITES = {
     "hopper": (
         [
@@ -57,7 +58,7 @@ SUITES = {
         ],
     ),
     "inverted": (
-        ["tests/kernels/test_inverted_kernels.py", "-knot full_size"],
+        ["tests/kernels/test_inverted_kernels.py", "-knot full_size and not graph"],
         ["kns=_visits", "kns=inverted", "kne=add_shares", "kne=row_statistics"],
     ),
     "indexer": (
