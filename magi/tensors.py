@@ -153,6 +153,15 @@ def never_skipped(function: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, .
     return tuple(x.clone() for x in results) if observed else results
 
 
+def save_marker(ctx: Any, like: Tensor) -> None:
+    """For the forward of a transfer that has nothing to save. Its backward must first read `ctx.saved_tensors`.
+
+    A non-reentrant checkpoint recomputes when a saved tensor is first read, and only up to the last one. Without the
+    marker, a rank that computes nothing after the transfer would leave the others to repeat it alone.
+    """
+    ctx.save_for_backward(like.new_empty(0))
+
+
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:
     """The type that sums of `dtype` are kept in: fp32 for the smaller floats."""
     if dtype.is_floating_point:

@@ -14,7 +14,7 @@ from torch import Tensor
 from magi.comm.reduce import by_row, mean_divisors
 from magi.comm.route import Route
 from magi.comm.transport import Finish, Op, Tensors
-from magi.tensors import accumulator_type, never_skipped, unobserved, untraced
+from magi.tensors import accumulator_type, never_skipped, save_marker, unobserved, untraced
 
 
 def start_cast(tensors: Tensors, route: Route) -> Finish:
@@ -52,12 +52,14 @@ class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, finish: Finish, settings: tuple[Route], *tensors: Tensor) -> Tensors:
         (ctx.route,), ctx.rows, ctx.differentiable = settings, len(tensors[0]), _differentiable(tensors)
+        save_marker(ctx, tensors[0])
         return finish()
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        sums = start_reduce(tuple(grads[number] for number in ctx.differentiable), ctx.route, None, "sum", ctx.rows)()
+        _, route = ctx.saved_tensors, ctx.route
+        sums = start_reduce(tuple(grads[number] for number in ctx.differentiable), route, None, "sum", ctx.rows)()
         return None, None, *map(dict(zip(ctx.differentiable, sums, strict=True)).get, range(len(grads)))
 
 
@@ -66,12 +68,13 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, finish: Finish, settings: tuple[Route, Op, bool], *_: Tensor) -> Tensors:
         results = finish()
         ctx.settings, ctx.differentiable = settings, _differentiable(results)
+        save_marker(ctx, results[0])
         return results
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        route, op, has_own = ctx.settings
+        _, (route, op, has_own) = ctx.saved_tensors, ctx.settings
         mine = tuple(grads[number] for number in ctx.differentiable)
         if op == "avg":
             divisors = mean_divisors(route._traffic, len(mine[0]), mine[0].device, own=has_own)

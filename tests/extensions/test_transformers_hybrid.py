@@ -113,6 +113,25 @@ def test_a_dilated_convolution_gets_a_longer_halo():
     assert_close(ranks.run(2, _dilated, x, weight)[0], expected)
 
 
+def _penalty_gradient(convolve, x, weight):
+    x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
+    (dx,) = torch.autograd.grad(convolve(x, weight).tanh().sum(), x, create_graph=True)
+    return torch.autograd.grad(dx.square().sum(), weight)[0]
+
+
+def _penalised(group, device, x, weight):
+    inputs = adapter.prepare(tiny.packed(tiny.documents(*LENGTHS)), hybrid.model("bamba"), group)
+    convolve = functools.partial(inputs["seq_idx"].convolution, _convolve, dilation=1)
+    return _penalty_gradient(convolve, inputs["magi_share"].plan.dispatch(x, dim=2), weight)
+
+
+def test_a_convolution_has_second_gradients():
+    x, weight = torch.randn(1, 5, sum(LENGTHS), dtype=torch.float64), torch.randn(5, 4, dtype=torch.float64)
+    convolve = functools.partial(_convolve, dilation=1)
+    expected = sum(_penalty_gradient(convolve, part, weight) for part in x.split(LENGTHS, 2))
+    assert_close(sum(ranks.run(2, _penalised, x, weight)), expected)
+
+
 def _documents_with_nan(group, device, family):
     model, batch = hybrid.model(family), tiny.packed(tiny.documents(*LENGTHS))
     embeddings = model.get_input_embeddings()(batch.pop("input_ids")).detach()

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import magi
 from magi import Mask
@@ -158,6 +159,69 @@ def second_gradients(group, device):
 
 def test_moved_rows_have_second_gradients():
     ranks.run(3, second_gradients)
+
+
+def test_a_second_derivative_of_states_is_refused():
+    plan = planned(None, "trees")
+    maps = torch.ones(int(plan.runs.linked.sum()), 1, 2, 2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="pass_state has no second derivative"):
+        torch.autograd.grad(plan.pass_state(maps, maps).sum(), maps, create_graph=True)
+
+
+def test_the_transition_of_a_first_run_is_never_used():
+    plan = magi.plan(Mask.tree([1] * 5, [-1, 0, 0, 1, 1]), heads=(1, 1), head_dim=8)
+    states = torch.ones(5, 1, 1, 1, requires_grad=True)
+    starts = plan.pass_state(states, torch.tensor([torch.inf, 1, 1, 1, 1])[:, None])
+    assert starts.flatten().tolist() == [0, 1, 1, 2, 2]
+    assert torch.autograd.grad(starts.sum(), states)[0].flatten().tolist() == [4, 2, 0, 0, 0]
+
+
+def idle_in_a_checkpoint(group, device):
+    """Only rank 0 computes after a transfer, and so has tensors to save."""
+    plan = planned(group, "one document")
+    x = plan.dispatch(random(device, 61, 1, 2)).requires_grad_()
+    route = magi.comm.Route([(0, 3, [0, 1])], group)
+    for move in (
+        plan.to_heads,
+        lambda x: plan.halo(x, 2),
+        lambda x: magi.comm.group_cast(x, route),
+        lambda x: magi.comm.group_reduce(x[:6], route),
+    ):
+
+        def layer(x, move=move):
+            return move(x) if group.rank() else move(x).tanh()
+
+        found, wanted = (torch.autograd.grad(y.sum(), x) for y in (checkpoint(layer, x, use_reentrant=False), layer(x)))
+        torch.testing.assert_close(found, wanted)
+
+
+def test_a_checkpoint_repeats_a_transfer_on_all_ranks():
+    ranks.run(2, idle_in_a_checkpoint)
+
+
+def captured(group, device):
+    plan = planned(group, "one document")
+    x = plan.dispatch(random(device, 61, 2, 2)).requires_grad_()
+    maps = (random(device, int(plan.runs.linked.sum()), 2, 2, 2) / 2).requires_grad_()
+
+    def step():
+        outs = plan.halo(x, 2), plan.to_heads(x), plan.pass_state(maps, maps)
+        return *(out.detach() for out in outs), *torch.autograd.grad(sum(out.square().sum() for out in outs), (x, maps))
+
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side, capture_error_mode="thread_local"):
+        found = step()
+    for tensor in x, maps:
+        tensor.detach().mul_(1.5)
+    graph.replay()
+    torch.testing.assert_close(found, step())
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_the_transfers_on_new_values():
+    ranks.run(3, captured, device="cuda")
 
 
 def under_autocast(group, device):

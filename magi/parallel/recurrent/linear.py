@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magi.tensors import never_skipped, untraced
+from magi.tensors import never_skipped, save_marker, untraced
 
 Map = Callable[[Tensor], Tensor]
 
@@ -21,10 +21,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Map, transpose: Map, x: Tensor) -> Tensor:
         ctx.maps = transpose, function
+        save_marker(ctx, x)
         return never_skipped(lambda: (function(x).detach(),))[0]  # Autograd would refuse writes to a view.
 
     @staticmethod
     @untraced
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        transpose, function = ctx.maps
+        _, (transpose, function) = ctx.saved_tensors, ctx.maps
         return None, None, linear_map(transpose, function, gradient)

@@ -12,21 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from magi.parallel.recurrent.by_heads import HeadTrade
 from magi.parallel.recurrent.runs import RunForest
-from magi.tensors import ByPlace, accumulator_type, never_skipped, untraced, upload
+from magi.tensors import ByPlace, accumulator_type, never_skipped, unobserved, untraced, upload
 
 
 class _Ancestry(NamedTuple):
     """By entry of the trade, which is one head of one run. A root is its own parent."""
 
     roots: Tensor
-    """[entries, 1, 1]."""
+    """[entries, 1, 1]: whether an entry is a root,"""
+    after_roots: Tensor
+    """and whether its parent is one."""
     parents: Tensor
-    rounds: list[Tensor]
+    rounds: tuple[Tensor, ...]
     """For each round n, the ancestors 2^n levels up."""
 
 
@@ -56,7 +57,8 @@ class StatePass:
         while not roots[ancestors].all():
             rounds.append(upload(ancestors, device))
             ancestors = ancestors[ancestors]
-        return _Ancestry(upload(roots[:, None, None], device), upload(parents, device), rounds)
+        flags = roots[:, None, None]
+        return _Ancestry(upload(flags, device), upload(flags[parents], device), upload(parents, device), tuple(rounds))
 
 
 class _Starts(torch.autograd.Function):
@@ -68,8 +70,10 @@ class _Starts(torch.autograd.Function):
 
         def find() -> tuple[Tensor]:
             maps = trade.send(torch.cat([states, transitions], -1))
-            from_parents = maps.index_select(0, ancestry.parents).masked_fill_(ancestry.roots, 0)
-            starts, steps = from_parents.split_with_sizes(ctx.widths, -1)
+            # A run's step is its parent's transition. Its start is its parent's state, until `_solve` adds the rest.
+            starts, steps = maps.index_select(0, ancestry.parents).split_with_sizes(ctx.widths, -1)
+            starts.masked_fill_(ancestry.roots, 0)
+            steps.masked_fill_(ancestry.after_roots, 0)
             _solve(starts, steps, ancestry.rounds, transposed=False)
             ctx.save_for_backward(starts, steps)
             return (trade.send_back(starts).contiguous().detach(),)  # Autograd would refuse writes to a view.
@@ -78,38 +82,41 @@ class _Starts(torch.autograd.Function):
 
     @staticmethod
     @untraced
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (starts, transitions), (trade, ancestry) = ctx.saved_tensors, ctx.tables
-        dstarts = trade.send(gradient)
-        _solve(dstarts, transitions, ancestry.rounds, transposed=True)
-        dmaps = starts.new_zeros(*starts.shape[:2], sum(ctx.widths))
-        dstates, dtransitions = dmaps.split_with_sizes(ctx.widths, -1)
-        dstates.index_add_(0, ancestry.parents, dstarts.masked_fill_(ancestry.roots, 0))
-        if _is_diagonal(transitions):
-            torch.sum(dstates * starts, -1, keepdim=True, out=dtransitions)
-        else:
-            dtransitions.baddbmm_(dstates, starts.mT)
-        return *trade.send_back(dmaps).split_with_sizes(ctx.widths, -1), None, None
+        """dstate[p] is the sum over p's children c of dstart[c], which gains transition[c]^T @ dstate[c]."""
+        if torch.is_grad_enabled():
+            raise RuntimeError("pass_state has no second derivative, so its backward cannot take create_graph=True")
+        (starts, steps), (trade, ancestry) = ctx.saved_tensors, ctx.tables
+        with unobserved():
+            dstarts = trade.send(gradient)
+            _solve(dstarts, steps, ancestry.rounds, transposed=True)
+            dmaps = starts.new_zeros(*starts.shape[:2], sum(ctx.widths))
+            dstates, dtransitions = dmaps.split_with_sizes(ctx.widths, -1)
+            dstates.index_add_(0, ancestry.parents, dstarts.masked_fill_(ancestry.roots, 0))
+            if _is_diagonal(steps):
+                torch.sum(dstates * starts, -1, keepdim=True, out=dtransitions)
+            else:
+                dtransitions.baddbmm_(dstates, starts.mT)
+            return *trade.send_back(dmaps).split_with_sizes(ctx.widths, -1), None, None
 
 
-def _solve(sums: Tensor, transitions: Tensor, rounds: list[Tensor], *, transposed: bool) -> None:
+def _solve(sums: Tensor, steps: Tensor, rounds: tuple[Tensor, ...], *, transposed: bool) -> None:
     """Multiplies `sums` by (I - N)^-1 = (I + N)(I + N^2)(I + N^4)..., where N takes a run's start to its children's.
 
-    In round n, `transitions[r]` leads to r from its ancestor 2^n levels up. A root's must be 0, and in forward so must
-    its sum. A run with no further ancestor then adds nothing, so all runs can take every round, which saves launches.
+    In round n, `steps[r]` leads to r from its ancestor 2^n levels up. Steps from a root must be 0. A run with no
+    further ancestor then adds nothing, so all runs can take every round, which saves launches.
     """
-    diagonal = _is_diagonal(transitions)
+    diagonal = _is_diagonal(steps)
     times, add_product = (torch.mul, Tensor.addcmul_) if diagonal else (torch.bmm, Tensor.baddbmm_)
     with torch._C._DisableAutocast():
         for number, ancestors in enumerate(rounds, 1):
             if transposed:
-                sums.index_add_(0, ancestors, times(transitions if diagonal else transitions.mT, sums))
+                sums.index_add_(0, ancestors, times(steps if diagonal else steps.mT, sums))
             else:
-                add_product(sums, transitions, sums.index_select(0, ancestors))
+                add_product(sums, steps, sums.index_select(0, ancestors))
             if number < len(rounds):
-                transitions = times(transitions, transitions.index_select(0, ancestors))
+                steps = times(steps, steps.index_select(0, ancestors))
 
 
-def _is_diagonal(transitions: Tensor) -> bool:
-    return transitions.shape[-1] == 1
+def _is_diagonal(steps: Tensor) -> bool:
+    return steps.shape[-1] == 1

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils._python_dispatch import _disable_current_modes
 
 import magi
@@ -33,7 +32,6 @@ class _AddHalos(torch.autograd.Function):
             return tokens.index_select(0, places.rows).index_copy_(0, places.of_halos, halos.flatten(0, 1))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         dhalos = gradient.index_select(0, ctx.places.of_halos).view(ctx.halo_shape)
         return gradient.index_select(0, ctx.places.of_rows), dhalos, None
@@ -46,6 +44,5 @@ class _DropHalos(torch.autograd.Function):
         return longer.index_select(0, places.of_rows)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.index_select(0, ctx.places.rows).index_fill_(0, ctx.places.of_halos, 0), None

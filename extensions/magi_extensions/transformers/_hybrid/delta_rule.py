@@ -43,7 +43,7 @@ def delta_rule(
 
     outs = [scan(rows.whole, rows.whole.take(*inputs))[0]] if rows.whole else []
     identities, first_states = rows.identities(heads, key_dim, value_dim)
-    if not rows.linked:
+    if not rows.linked:  # The rank takes part with no maps, which is what `first_states` then holds.
         return depending_on(rows.joined(outs), starts_of(first_states))
     linked = rows.linked.take(*inputs)
     linked[2] = functional.pad(linked[2], (0, key_dim))
