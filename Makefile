@@ -7,7 +7,7 @@ ARCHITECTURES := 7.5;8.0;8.9;9.0;12.0
 MEGATRON ?= 0.21.0
 # Likewise its transformers, and the tests of that adapter which it repeats.
 TRANSFORMERS ?= 5.27.1
-TRANSFORMERS_TESTS := $(patsubst %,tests/extensions/test_transformers%,.py _hybrid.py _router.py _sparse*.py _trainer.py)
+TRANSFORMERS_TESTS := $(patsubst %,tests/extensions/test_transformers%,.py _errors.py _hybrid.py _router.py _sparse*.py _trainer.py)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 INTEGRATIONS := build/integrations/bin

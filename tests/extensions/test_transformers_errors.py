@@ -11,6 +11,7 @@ from tests.extensions.tiny_models import adapter, transformers
 
 IDS = torch.arange(3, 11).view(2, 4)
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+OLD_CODE = pytest.mark.skipif(transformers.__version__ != "5.17.0", reason="later releases have rewritten this model")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
         ("llama", {"attn_temperature_tuning": True}, "attn_temperature_tuning scales queries"),
         ("roberta", {"is_decoder": True}, "padding index"),
         ("nemotron", {}, "do not pass their keyword arguments on to attention"),
-        ("moshi", {"ffn_dim": 32}, "do not pass their keyword arguments on to attention"),
+        pytest.param("moshi", {"ffn_dim": 32}, "do not pass their keyword arguments on to attention", marks=OLD_CODE),
     ],
 )
 def test_models(family, changes, message):
@@ -35,7 +36,7 @@ def test_models(family, changes, message):
         model(**adapter.prepare({"input_ids": IDS}, model))
 
 
-@pytest.mark.parametrize("family", ["falcon", "gptj", "git"])
+@pytest.mark.parametrize("family", ["git", *(pytest.param(x, marks=OLD_CODE) for x in ("falcon", "gptj"))])
 def test_models_with_a_table_of_attention_classes_say_so_when_built(family):
     with pytest.raises(ValueError, match=r"ATTENTION_CLASSES, and do not use the attention interface"):
         transformers.AutoModelForCausalLM.from_config(small(family), attn_implementation="magi")
