@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
 
 from magi_extensions import magi_attention
 from magi_extensions.magi_attention import (
@@ -251,6 +252,23 @@ def _language_model(group, device):
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 def test_the_gradients_sum_to_one_devices_at_any_world_size(world_size):
     ranks.run(world_size, _language_model)
+
+
+def _idle_in_a_checkpoint(group, device):
+    edges = torch.tensor([0, 8])
+    key = magi_attn_varlen_key(edges, edges, 4, 2, 8, 0, group, chunk_size=2)
+    x = torch.arange(8.0).requires_grad_()
+
+    def layer(x):
+        whole = undispatch(dispatch(x, key), key)
+        return whole if group.rank() else whole.tanh()  # Only rank 0 has a tensor to save.
+
+    found, wanted = (torch.autograd.grad(y.sum(), x) for y in (checkpoint(layer, x, use_reentrant=False), layer(x)))
+    torch.testing.assert_close(found, wanted)
+
+
+def test_a_checkpoint_repeats_undispatch_on_all_ranks():
+    ranks.run(2, _idle_in_a_checkpoint)
 
 
 def _attend(q, k, v, key):

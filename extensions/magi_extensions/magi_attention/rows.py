@@ -145,10 +145,13 @@ class _Mirrored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Move, back: Move) -> Tensor:
         ctx.there, ctx.back = there, back
+        # A checkpoint recomputes only up to the last tensor saved, and all its ranks must repeat a transfer.
+        ctx.save_for_backward(x.new_empty(0))
         return there(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        _ = ctx.saved_tensors
         return _mirrored(gradient, ctx.back, ctx.there), None, None
 
 
