@@ -9,24 +9,34 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from magi.comm import drain, liveness
-from magi.comm.process_groups import collective_device
+from magi.comm.process_groups import device_types
 from magi.tensors import current_stream, dense
 
 
-def exchange(group: ProcessGroup | None, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+class Exchange:
     """Sends rank 0 the first `sent[0]` rows, rank 1 the next `sent[1]`, and so on. The current stream waits for them.
 
     It knows no routes, checks or autograd: for a few rows, those cost the host more than the transfer does.
     """
-    if group is None:
-        return x.clone(memory_format=torch.contiguous_format)
-    source = dense(x.to(collective_device(group, x.device)))
-    target = source.new_empty(sum(received), *x.shape[1:])
-    with liveness.check_on_failure(group):
-        start(group, source, target, sent, received).wait()
-    if source.is_cuda:
-        drain.track(current_stream(source.device))
-    return target.to(x.device)
+
+    def __init__(self, group: ProcessGroup | None, sent: list[int], received: list[int]) -> None:
+        self._group, self._sent, self._received = group, sent, received
+        self._device_types = [] if group is None else device_types(group)
+
+    def reversed(self) -> "Exchange":
+        return Exchange(self._group, self._received, self._sent)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._group is None:
+            return x.clone(memory_format=torch.contiguous_format)
+        if (device := x.device).type not in self._device_types:
+            return self(x.to(self._device_types[0])).to(device)
+        target = x.new_empty(sum(self._received), *x.shape[1:])
+        with liveness.check_on_failure(self._group):
+            start(self._group, dense(x), target, self._sent, self._received).wait()
+        if x.is_cuda:
+            drain.track(current_stream(device))
+        return target
 
 
 def start(group: ProcessGroup, source: Tensor, target: Tensor, *counts: list[int]) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from magi.comm.all_to_all import exchange
+from magi.comm.all_to_all import Exchange
 from magi.mask.slices import Integers
 from magi.parallel.recurrent.linear import linear_map
 from magi.planner.geometry import even_counts, offsets
@@ -27,7 +27,8 @@ class HeadTrade:
         rank, world_size = (0, 1) if group is None else (group.rank(), group.size())
         row_counts, head_counts = np.bincount(owners, minlength=world_size), even_counts(heads, world_size)
         sent, received = head_counts * row_counts[rank], head_counts[rank] * row_counts
-        self._group, self._sent, self._received = group, sent.tolist(), received.tolist()
+        self._there = Exchange(group, sent.tolist(), received.tolist())
+        self._back = self._there.reversed()
         self._local_shape = heads, int(row_counts[rank])
 
         local_rows = np.empty_like(owners)
@@ -49,12 +50,11 @@ class HeadTrade:
 
     def send(self, x: Tensor) -> Tensor:
         """[entries, ...] of [this rank's rows, all heads, ...], outside autograd."""
-        return exchange(self._group, x.transpose(0, 1).flatten(0, 1), self._sent, self._received)
+        return self._there(x.transpose(0, 1).flatten(0, 1))
 
     def send_back(self, entries: Tensor) -> Tensor:
         """The inverse of `send`. The result has the heads outermost in memory."""
-        arrived = exchange(self._group, entries, self._received, self._sent)
-        return arrived.view(*self._local_shape, *entries.shape[1:]).transpose(0, 1)
+        return self._back(entries).view(*self._local_shape, *entries.shape[1:]).transpose(0, 1)
 
     def _to_heads(self, x: Tensor) -> Tensor:
         return take(self.send(x), 0, self._entries.on(x.device)).view(*self.entries.shape, *x.shape[2:])

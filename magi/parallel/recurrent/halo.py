@@ -1,14 +1,17 @@
 """The rows just before each run, which a causal convolution reads."""
 
+from functools import partial
+
 import numpy as np
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from magi.comm.all_to_all import exchange
+from magi.comm.all_to_all import Exchange
 from magi.parallel.moves import locate
-from magi.parallel.recurrent.linear import linear_map
+from magi.parallel.recurrent.linear import Map, linear_map
 from magi.parallel.recurrent.runs import RunForest
-from magi.tensors import DeviceCopies, take
+from magi.tensors import ByPlace, take, upload
 
 
 class Halo:
@@ -26,25 +29,30 @@ class Halo:
 
         # Rows leave sorted by receiver and arrive sorted by sender. Between two ranks they keep the order of `tokens`.
         leaving, arriving = senders == rank, receivers == rank
-        self._sources = DeviceCopies(sources[leaving][receivers[leaving].argsort(kind="stable")])
-        self._sent: list[int] = np.bincount(receivers[leaving], minlength=world_size).tolist()
-        self._received: list[int] = np.bincount(senders[arriving], minlength=world_size).tolist()
+        sent, received = (np.bincount(x, minlength=world_size) for x in (receivers[leaving], senders[arriving]))
+        self._there = Exchange(group, sent.tolist(), received.tolist())
+        self._back = self._there.reversed()
         own = exists[forest.owners == rank]
-        self._places = DeviceCopies(np.flatnonzero(own)[senders[arriving].argsort(kind="stable")])
-        self._group, self._shape, self._local_tokens = group, own.shape, int(forest.placement.counts[rank])
+        self._sources = sources[leaving][receivers[leaving].argsort(kind="stable")]
+        self._places = np.flatnonzero(own)[senders[arriving].argsort(kind="stable")]
+        self._shape, self._local_tokens = own.shape, int(forest.placement.counts[rank])
+        self._maps: ByPlace[tuple[Map, Map]] = ByPlace()
 
     def __call__(self, x: Tensor) -> Tensor:
         """[runs, rows, ...] of [tokens, ...]."""
-        return linear_map(self._fetch, self._add_to_sources, x)
+        return linear_map(*self._maps.get(x.device, partial(self._maps_on, x.device)), x)
 
-    def _fetch(self, x: Tensor) -> Tensor:
-        arrived = exchange(self._group, take(x, 0, self._sources.on(x.device)), self._sent, self._received)
-        halos = x.new_zeros(*self._shape, *x.shape[1:])
-        halos.flatten(0, 1).index_copy_(0, self._places.on(x.device), arrived)
-        return halos
+    def _maps_on(self, device: torch.device) -> tuple[Map, Map]:
+        sources, places = upload(self._sources, device), upload(self._places, device)
+        there, back, shape, tokens = self._there, self._back, self._shape, self._local_tokens
 
-    def _add_to_sources(self, halos: Tensor) -> Tensor:
-        parts = halos.flatten(0, 1).index_select(0, self._places.on(halos.device))
-        returned = exchange(self._group, parts, self._received, self._sent)
-        sums = halos.new_zeros(self._local_tokens, *halos.shape[2:])
-        return sums.index_add_(0, self._sources.on(halos.device), returned)
+        def fetch(x: Tensor) -> Tensor:
+            halos = x.new_zeros(*shape, *x.shape[1:])
+            halos.flatten(0, 1).index_copy_(0, places, there(take(x, 0, sources)))
+            return halos
+
+        def add_to_sources(halos: Tensor) -> Tensor:
+            returned = back(halos.flatten(0, 1).index_select(0, places))
+            return halos.new_zeros(tokens, *halos.shape[2:]).index_add_(0, sources, returned)
+
+        return fetch, add_to_sources

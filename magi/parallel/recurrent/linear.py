@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magi.tensors import never_skipped, save_marker, untraced
+from magi.tensors import never_skipped, save_marker, unobserved, untraced
 
 Map = Callable[[Tensor], Tensor]
 
@@ -28,4 +28,7 @@ class _Linear(torch.autograd.Function):
     @untraced
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
         _, (transpose, function) = ctx.saved_tensors, ctx.maps
-        return None, None, linear_map(transpose, function, gradient)
+        if torch.is_grad_enabled():
+            return None, None, linear_map(transpose, function, gradient)
+        with unobserved():
+            return None, None, transpose(gradient)

@@ -37,7 +37,7 @@ class TokenOrder:
 
     def pass_state(self, states: Tensor, transitions: Tensor, checking: Checking) -> Tensor:
         with checking as equal:
-            _check_maps(states, transitions, int(self._forest.linked[self._own].sum()))
+            _check_maps(states, transitions, self._linked_count)
             equal |= _form("states", states) | _form("transitions", transitions)
         if transitions.ndim < 4:
             diagonals = transitions[..., None] if transitions.ndim == 2 else transitions
@@ -70,6 +70,10 @@ class TokenOrder:
     @cached_property
     def _own(self) -> np.ndarray:
         return np.flatnonzero(self._forest.owners == self._sharding.rank)
+
+    @cached_property
+    def _linked_count(self) -> int:
+        return int(self._forest.linked[self._own].sum())
 
     @cached_property
     def _halo(self) -> Callable[[int], Halo]:

@@ -69,11 +69,10 @@ class _Starts(torch.autograd.Function):
         ctx.tables, ctx.widths = (trade, ancestry), [states.shape[-1], transitions.shape[-1]]
 
         def find() -> tuple[Tensor]:
-            maps = trade.send(torch.cat([states, transitions], -1))
+            ends, steps = trade.send(torch.cat([states, transitions], -1)).split_with_sizes(ctx.widths, -1)
             # A run's step is its parent's transition. Its start is its parent's state, until `_solve` adds the rest.
-            starts, steps = maps.index_select(0, ancestry.parents).split_with_sizes(ctx.widths, -1)
-            starts.masked_fill_(ancestry.roots, 0)
-            steps.masked_fill_(ancestry.after_roots, 0)
+            starts = ends.index_select(0, ancestry.parents).masked_fill_(ancestry.roots, 0)
+            steps = steps.index_select(0, ancestry.parents).masked_fill_(ancestry.after_roots, 0)
             _solve(starts, steps, ancestry.rounds, transposed=False)
             ctx.save_for_backward(starts, steps)
             return (trade.send_back(starts).contiguous().detach(),)  # Autograd would refuse writes to a view.

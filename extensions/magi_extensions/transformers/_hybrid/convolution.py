@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 import magi
+from magi_extensions.transformers._autograd import unobserved
 from magi_extensions.transformers._hybrid.interception import Kernel
 from magi_extensions.transformers._hybrid.rows import RunRows, WithHalos
 
@@ -28,7 +28,7 @@ class _AddHalos(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, halos: Tensor, places: WithHalos) -> Tensor:
         ctx.places, ctx.halo_shape = places, halos.shape
-        with _disable_current_modes():  # Selective checkpointing refuses a write to a result that it has saved.
+        with unobserved():  # Selective checkpointing refuses a write to a result that it has saved.
             return tokens.index_select(0, places.rows).index_copy_(0, places.of_halos, halos.flatten(0, 1))
 
     @staticmethod

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import magi
+from magi_extensions.transformers._autograd import depending_on
 from magi_extensions.transformers._hybrid.interception import Kernel
 from magi_extensions.transformers._hybrid.libraries import packed_kernel
-from magi_extensions.transformers._hybrid.rows import RunRows, SomeRuns, depending_on
+from magi_extensions.transformers._hybrid.rows import RunRows, SomeRuns
 from magi_extensions.transformers._hybrid.true_output import true_output
 
 

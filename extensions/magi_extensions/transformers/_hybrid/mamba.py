@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import magi
+from magi_extensions.transformers._autograd import depending_on
 from magi_extensions.transformers._hybrid.interception import Kernel
 from magi_extensions.transformers._hybrid.libraries import packed_kernel
-from magi_extensions.transformers._hybrid.rows import RunRows, depending_on
+from magi_extensions.transformers._hybrid.rows import RunRows
 from magi_extensions.transformers._models import Refusal
 
 

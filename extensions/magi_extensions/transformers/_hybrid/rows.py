@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._python_dispatch import _disable_current_modes
+
+from magi_extensions.transformers._autograd import unobserved
 
 
 @contextmanager
@@ -18,7 +19,7 @@ def _for_all_passes() -> Iterator[None]:
     Selective checkpointing matches the operators of two passes by their order, so it must not see those of only the
     first. And a later pass could not save an inference tensor for its backward.
     """
-    with _disable_current_modes(), torch.inference_mode(False):
+    with unobserved(), torch.inference_mode(False):
         yield
 
 
@@ -74,25 +75,6 @@ class RunRows:
         """The rank's rows in their order, from parts that hold first the whole runs and then the linked ones."""
         x = parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
         return x if self._order is None else x.index_select(1, self._order)
-
-
-def depending_on(x: Tensor, *others: Tensor) -> Tensor:
-    """`x`, which autograd now takes to depend on `others`, at no cost.
-
-    The backward of `pass_state` is collective, so autograd must reach it on every rank, with or without linked runs.
-    """
-    result: Tensor = _Depends.apply(x, *others)  # type: ignore[no-untyped-call]
-    return result
-
-
-class _Depends(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *others: Tensor) -> Tensor:
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 @_for_all_passes()

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils._python_dispatch import _disable_current_modes
+
+from magi_extensions.transformers._autograd import unobserved
 
 
 def true_output(wide: Tensor, starts: Tensor, identities: Tensor, lengths: list[int]) -> Tensor:
@@ -29,7 +30,7 @@ class _TrueOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, wide: Tensor, starts: Tensor, identities: Tensor, lengths: list[int]) -> Tensor:
         # Selective checkpointing skips the operators that it has saved, and so would leave the result unwritten.
-        with _disable_current_modes():
+        with unobserved():
             weights = torch.cat([identities, starts], 2).to(wide.dtype)
             out = _product(wide, weights, lengths)
         ctx.lengths = lengths
@@ -56,4 +57,4 @@ def _product(x: Tensor, matrices: Tensor, lengths: list[int]) -> Tensor:
 
 def _by_run(x: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
     """Views of shape [heads, tokens, dim]."""
-    return x[0].transpose(0, 1).split_with_sizes(lengths, 1)
+    return x.squeeze(0).transpose(0, 1).split_with_sizes(lengths, 1)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import magi
 from magi_extensions.transformers._attention import checked_call
-from magi_extensions.transformers._hybrid.rows import depending_on
+from magi_extensions.transformers._autograd import depending_on
 from magi_extensions.transformers._models import Layer, Refusal
 from magi_extensions.transformers._share import Share
 
