@@ -304,7 +304,7 @@ def test_wrong_and_missing_peers_are_reported_and_the_rest_is_kept(on_cpu, monke
 def test_projected_transfers_take_the_time_of_the_busiest_link():
     links, cluster, rows = recurrent.Links("cpu"), magi.Cluster(), torch.empty(100, 250)
     with recurrent.as_rank(1, 16, links):
-        links.all_to_all(rows, rows, [0, 90, 9] + [0] * 12 + [1], [0, 98] + [0] * 13 + [2])
+        links.start(None, rows, rows, [0, 90, 9] + [0] * 12 + [1], [0, 98] + [0] * 13 + [2])
     assert links.bytes == 10_000
     assert links.seconds == pytest.approx(2000e-9 / cluster.network_gbps + cluster.launch_us * 1e-6)
 
