@@ -55,7 +55,7 @@ class TorchReducer:
             copies = copies.to(total.dtype)
         if few:
             copy = 0
-            for start, stop in runs:
+            for start, stop in runs.tolist():
                 total[start:stop].add_(copies[copy : copy + stop - start])
                 copy += stop - start
             return total

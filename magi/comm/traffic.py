@@ -83,10 +83,10 @@ class Traffic:
         return slice(int(runs[0, 0]), int(runs[-1, 1])) if len(runs) else slice(0, 0)
 
     @cached_property
-    def spans(self) -> list[list[int]]:
+    def spans(self) -> Ints:
         """The (start, stop) of the copies' rows, in the copies' order: one for each run, or one for all."""
         whole = self.contiguous_rows
-        return self.runs[:, :2].tolist() if whole is None else [[whole.start, whole.stop]]
+        return self.runs[:, :2] if whole is None else np.array([[whole.start, whole.stop]])
 
     def reduction_tree(self) -> list[tuple[Ints, Ints]]:
         """Rounds of (targets, sources) that sum each row's copies as a binary tree.
